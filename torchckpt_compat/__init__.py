@@ -1,0 +1,58 @@
+"""PyTorch checkpoints that survive upgrades, rollbacks, large values and crashes.
+
+Importing the package installs its default patches. It imports neither torch nor wrapt: this
+module runs at interpreter start-up, so everything heavy is loaded on first use.
+"""
+
+from . import _engine, _patches
+from ._engine.scopes import install, patched, uninstall, unpatched
+from ._errors import CheckpointError, CompatWarning, DamagedCheckpointError, UnreadKeysWarning
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._disk.load import load_state_dict_from_disk
+    from ._disk.save import save_state_dict_to_disk
+    from ._engine.report import status
+    from ._opaque import opaque
+    from ._portable import portable
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "CompatWarning",
+    "DamagedCheckpointError",
+    "UnreadKeysWarning",
+    "install",
+    "load_state_dict_from_disk",
+    "opaque",
+    "patched",
+    "portable",
+    "save_state_dict_to_disk",
+    "status",
+    "uninstall",
+    "unpatched",
+]
+
+_LAZY = {
+    "load_state_dict_from_disk": "_disk.load",
+    "opaque": "_opaque",
+    "portable": "_portable",
+    "save_state_dict_to_disk": "_disk.save",
+    "status": "_engine.report",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(__import__(f"{__name__}.{_LAZY[name]}", fromlist=[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *(name for name in globals() if name.startswith("_"))})
+
+
+del TYPE_CHECKING
+_engine.scopes.start(_patches.__name__, _patches.ON_BY_DEFAULT)

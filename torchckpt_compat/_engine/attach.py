@@ -1,0 +1,102 @@
+"""Passes each wanted patch through its gate, and puts the wrappers on or takes them off."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import sys
+
+from .._errors import warn_without_raising
+from . import scopes
+from .record import OLDEST, Patch, Step, dotted, release_of
+from .target import Target
+
+ACTIVE, OFF, WAITING, NOT_NEEDED, FAILED = "active", "off", "waiting", "not needed", "failed"
+
+_targets: dict[str, Target] = {}
+_verdicts: dict[tuple[str, str], tuple[str, str]] = {}
+_reported: set[str] = set()
+_applied: frozenset[str] = frozenset()
+_tickets = itertools.count()
+_latest = 0
+
+
+def record(name: str) -> Patch:
+    return importlib.import_module(f"{scopes.package}.{name}").PATCH
+
+
+def is_acting(name: str) -> bool:
+    """Whether a patch is on for this thread and has passed its gate."""
+    return name in _applied and name in scopes.acting()
+
+
+def verdict(name: str) -> tuple[str, str]:
+    """The state that a patch has when it is switched on, and the reason."""
+    if not scopes.import_hook.arrived("torch"):
+        return WAITING, "attaches when torch is imported"
+    version = str(getattr(sys.modules["torch"], "__version__", "unknown"))
+    if (name, version) not in _verdicts:
+        try:
+            found = _judge(record(name), version)
+        except Exception as error:
+            found = FAILED, f"{type(error).__name__}: {error}"
+        if found[0] == WAITING:
+            return found
+        _verdicts[name, version] = found
+    return _verdicts[name, version]
+
+
+def update() -> None:
+    """Imports and probes run outside the lock, which a thread inside `import torch` needs.
+
+    So two updates can race, and the one that began last, on the newer facts, has the last word.
+    """
+    global _applied, _latest
+    with scopes.lock:
+        ticket, wanted = next(_tickets), scopes.wanted()
+    steps = _steps_by_target(wanted)
+    with scopes.lock:
+        if ticket >= _latest:
+            _latest = ticket
+            _applied = frozenset(name for by_patch in steps.values() for name in by_patch)
+            for path, target in list(_targets.items()):
+                target.update(steps.get(path, {}))
+
+
+def _judge(patch: Patch, version: str) -> tuple[str, str]:
+    if (release_of(version) or OLDEST) < OLDEST:
+        return FAILED, f"torch {version} is older than {dotted(OLDEST)}, the oldest supported"
+    for path in patch.wraps_if_present:
+        _target(path)
+    scopes.import_hook.watch(patch.waits_for)
+    if not scopes.import_hook.arrived(patch.waits_for):
+        return WAITING, f"attaches when {patch.waits_for} is imported"
+    needed, why = patch.gate(version)
+    if not needed:
+        return NOT_NEEDED, why
+    for path in patch.wraps:
+        if not callable(_target(path).current()):
+            return FAILED, f"torch {version} has no {path.replace(':', '.')}"
+    importlib.import_module(f"{__package__}.wrapper")  # A broken wrapt fails here, with a reason.
+    return ACTIVE, why
+
+
+def _target(path: str) -> Target:
+    if path not in _targets:
+        scopes.import_hook.watch(_targets.setdefault(path, Target(path)).module)
+    return _targets[path]
+
+
+def _steps_by_target(wanted: frozenset[str]) -> dict[str, dict[str, Step]]:
+    steps: dict[str, dict[str, Step]] = {}
+    for name in filter(wanted.__contains__, scopes.names()):
+        state, why = verdict(name)
+        if state == FAILED and name not in _reported:
+            _reported.add(name)
+            warn_without_raising(f"torchckpt_compat cannot apply {name}: {why}")
+        if state == ACTIVE:
+            patch = record(name)
+            for path, step in {**patch.wraps, **patch.wraps_if_present}.items():
+                if scopes.import_hook.arrived(_target(path).module):
+                    steps.setdefault(path, {})[name] = step
+    return steps

@@ -1,0 +1,48 @@
+"""Reads the `TORCHCKPT_COMPAT` environment variable."""
+
+import os
+
+from .._errors import warn_without_raising
+
+VARIABLE = "TORCHCKPT_COMPAT"
+_ON = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")
+_OFF = ("0", "false", "no", "off", "n", "f", "disable", "disabled", "none")
+
+_reported: set[str] = set()
+
+
+class Switch:
+    def __init__(self) -> None:
+        self.at_startup = False
+        self.off = False
+        self.changes: dict[str, bool] = {}
+
+
+def spell(word: str) -> str:
+    return word.strip().lower().replace("-", "_")
+
+
+def read(names: tuple[str, ...]) -> Switch:
+    """Parses the variable. Later words win, and unknown ones are reported once."""
+    text = os.environ.get(VARIABLE, "")
+    switch, unknown, sign = Switch(), [], ""
+    for token in text.translate({ord(c): " " for c in ",;\"'"}).split():
+        if token[0] in "+-":
+            sign, token = token[0], token[1:]
+        if not token:  # A sign with a space after it.
+            continue
+        word = spell(token)
+        if word in names:
+            switch.changes[word] = sign != "-"
+        elif not sign and word in _ON + _OFF:
+            switch.at_startup, switch.off = word in _ON, word in _OFF
+        else:
+            unknown.append(sign + token)
+        sign = ""
+    if unknown and text not in _reported:
+        _reported.add(text)
+        warn_without_raising(
+            f"{VARIABLE} holds {', '.join(map(repr, unknown))}, which is not known and is ignored. "
+            f"Valid words: 1, 0, and +NAME or -NAME for {', '.join(names)}."
+        )
+    return switch

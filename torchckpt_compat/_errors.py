@@ -1,0 +1,46 @@
+"""The package's errors and warnings."""
+
+import sys
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be read or written. The message names the cause."""
+
+    __module__ = "torchckpt_compat"
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint is cut, incomplete, or differs from its checksums."""
+
+    __module__ = "torchckpt_compat"
+
+
+class CompatWarning(UserWarning):
+    """The base of every warning that the package gives."""
+
+    __module__ = "torchckpt_compat"
+
+
+class UnreadKeysWarning(CompatWarning):
+    """A load left saved values behind, because no rank's template named them."""
+
+    __module__ = "torchckpt_compat"
+
+
+def warn(message: str, category: type[Warning] = CompatWarning) -> None:
+    """Warns at the nearest caller outside this package and torch."""
+    import warnings
+
+    frame, level = sys._getframe(), 1
+    inner = ("torchckpt_compat", "torch", "wrapt")
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in inner:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def warn_without_raising(message: str) -> None:
+    """Warns where an exception would break start-up or `import torch`, even under `-W error`."""
+    try:
+        warn(message)
+    except Warning:
+        print(f"CompatWarning: {message}", file=sys.stderr)

@@ -1,0 +1,69 @@
+"""Helpers for the calls that patches intercept."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from .._engine import scopes
+
+DCP = "torch.distributed.checkpoint"
+_OWN_FRAMES = (
+    "torchckpt_compat._engine",
+    "torchckpt_compat._patches",
+    "wrapt",
+    "torch.serialization",
+)
+_FOREIGN_FRAMES = 8  # How many frames another library's wrappers may put between torch and us.
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Wrapped = Callable[..., Any]
+
+
+def argument(args: Args, kwargs: Kwargs, position: int, name: str, default: Any = None) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name, default)
+
+
+def is_given(args: Args, kwargs: Kwargs, position: int, name: str) -> bool:
+    return position < len(args) or name in kwargs
+
+
+def replaced(
+    args: Args, kwargs: Kwargs, position: int, name: str, value: Any
+) -> tuple[Args, Kwargs]:
+    """Swaps one argument, and leaves it positional or named as the caller wrote it."""
+    if position < len(args):
+        return (*args[:position], value, *args[position + 1 :]), kwargs
+    return args, {**kwargs, name: value}
+
+
+def held(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+    """Lets a load end with the patches that it began with."""
+    with scopes.hold():
+        return wrapped(*args, **kwargs)
+
+
+HOLD_DCP_LOAD = {f"{DCP}.state_dict_loader:_load_state_dict": held}
+
+
+def saved_by_torch() -> bool:
+    """Whether the running `torch.save` is torch's own call, as for a DCP item or a storage."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _module(frame).startswith(_OWN_FRAMES):
+        frame = frame.f_back
+    outermost = type(sys.modules["torch"].save).__module__ == "torchckpt_compat._engine.wrapper"
+    for _ in range(1 if outermost else _FOREIGN_FRAMES):
+        if frame is None:
+            break
+        if _module(frame).partition(".")[0] == "torch":
+            # Torch also calls functions that the user hands it, as `spawn` does.
+            return "save" in frame.f_code.co_names
+        frame = frame.f_back
+    return False
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
