@@ -1,0 +1,1 @@
+"""Writes and reads pickle protocol 5, and looks into pickles without running them."""

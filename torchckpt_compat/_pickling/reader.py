@@ -1,0 +1,206 @@
+"""Lets torch's `weights_only` unpickler read protocols 3 to 5.
+
+Torch's loop pulls opcodes through `read`. The feeder below takes the place of that `read`: it
+carries out the opcodes that hold data or framing, on torch's own stack, and hands over the rest.
+So torch still rules on every global, call, build and persistent id.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle as op
+import traceback
+from collections.abc import Callable
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+
+from .._text import cause
+
+PROTOCOLS = (3, 4, 5)
+_UNCHECKED_READ = 1 << 16
+
+# The opcodes that torch carries out, with the size of their argument.
+_HANDED_OVER = {
+    **dict.fromkeys((op.REDUCE, op.BUILD, op.NEWOBJ, op.BINPERSID, op.STOP, op.MARK), 0),
+    **dict.fromkeys((op.APPEND, op.APPENDS, op.SETITEM, op.SETITEMS), 0),
+    **dict.fromkeys((op.TUPLE, op.TUPLE1, op.TUPLE2, op.TUPLE3, op.EMPTY_TUPLE), 0),
+    **dict.fromkeys((op.EMPTY_LIST, op.EMPTY_DICT, op.EMPTY_SET), 0),
+    **dict.fromkeys((op.NONE, op.NEWTRUE, op.NEWFALSE), 0),
+    **{op.BININT1: 1, op.BININT2: 2, op.BININT: 4, op.BINFLOAT: 8},
+}
+
+
+def _text(data: bytes) -> str:
+    return str(data, "utf-8", "surrogatepass")
+
+
+def _integer(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
+
+
+# Values that follow their length: the width of the length, and how to decode them.
+_COUNTED: dict[bytes, tuple[int, Callable[[bytes], object]]] = {
+    op.SHORT_BINUNICODE: (1, _text),
+    op.BINUNICODE: (4, _text),
+    op.BINUNICODE8: (8, _text),
+    op.SHORT_BINBYTES: (1, bytes),
+    op.BINBYTES: (4, bytes),
+    op.BINBYTES8: (8, bytes),
+    op.BYTEARRAY8: (8, bytearray),
+    op.LONG1: (1, _integer),
+    op.LONG4: (4, _integer),
+}
+_GET = {op.BINGET: 1, op.LONG_BINGET: 4}
+_PUT = {op.BINPUT: 1, op.LONG_BINPUT: 4}
+
+
+def load(unpickler: Any, file: Any) -> Any:
+    feeder = _Feeder(unpickler, file)
+    unpickler.read, unpickler.readline = feeder.read, feeder.readline
+    try:
+        return unpickler.load()
+    except Exception as error:
+        if isinstance(error, (UnpicklingError, _refusal())) or _blames_the_machine(error):
+            raise
+        raise UnpicklingError(f"The pickle is damaged ({cause(error)})") from error
+    finally:
+        unpickler.read, unpickler.readline = file.read, file.readline
+
+
+def stock_refuses_protocol_5() -> bool:
+    framed_bytes = op.dumps([b"probe", bytearray(1)], 5)[2:]  # The label alone would warn.
+    return _stock_error(framed_bytes) is not None
+
+
+@functools.cache
+def _refusal() -> type[Exception]:
+    """What this torch raises to refuse: `UnpicklingError`, or up to 2.4 `RuntimeError`."""
+    return type(_stock_error(b"\xff") or UnpicklingError())
+
+
+def _stock_error(data: bytes) -> Exception | None:
+    try:
+        torch._weights_only_unpickler.Unpickler(io.BytesIO(data)).load()
+    except (UnpicklingError, RuntimeError) as error:
+        return error
+    return None
+
+
+def _blames_the_machine(error: Exception) -> bool:
+    """A missing device, a lack of memory or the caller's `map_location` is not damage."""
+    if isinstance(error, (MemoryError, OSError, Warning)) or "can't allocate" in str(error):
+        return True
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(name.endswith("restore_location") for name in names[:-1])
+
+
+class _Feeder:
+    def __init__(self, unpickler: Any, file: Any) -> None:
+        self._unpickler, self._file, self._read = unpickler, file, file.read
+        self._arguments: list[bytes] = []  # What torch will read next, last first.
+
+    def readline(self) -> bytes:
+        return self._arguments.pop()
+
+    def read(self, size: int) -> bytes:
+        """Returns the next opcode that is torch's, or the argument of the previous one."""
+        if self._arguments:
+            return self._arguments.pop()
+        unpickler = self._unpickler
+        while True:
+            code = self._read(1)
+            if code in _HANDED_OVER:
+                if width := _HANDED_OVER[code]:
+                    self._arguments.append(self._take(width))
+                return code
+            if code in _PUT:
+                unpickler.memo[self._number(_PUT[code])] = unpickler.stack[-1]
+            elif code in _GET:
+                unpickler.stack.append(unpickler.memo[self._number(_GET[code])])
+            elif code == op.MEMOIZE:
+                unpickler.memo[len(unpickler.memo)] = unpickler.stack[-1]
+            elif code in _COUNTED:
+                width, decode = _COUNTED[code]
+                unpickler.stack.append(decode(self._take(self._number(width))))
+            elif translated := self._translate(code):
+                return translated
+            else:
+                self._carry_out(code)
+
+    def _translate(self, code: bytes) -> bytes | None:
+        """Puts a decision in the form that torch's loop knows."""
+        stack = self._unpickler.stack
+        if code == op.GLOBAL:
+            lines = [self._file.readline(_UNCHECKED_READ) for _ in range(2)]
+            if not all(line.endswith(b"\n") for line in lines):
+                raise UnpicklingError("The pickle is cut short")
+            self._arguments = lines[::-1]
+            return code
+        if code == op.STACK_GLOBAL:
+            names = [stack.pop(), stack.pop()]
+            if not all(type(name) is str and name.isprintable() for name in names):
+                raise UnpicklingError("The pickle is damaged (a global's name is not text)")
+            self._arguments = [f"{name}\n".encode() for name in names]
+            return op.GLOBAL
+        if code == op.NEWOBJ_EX:
+            keywords = stack.pop()
+            if type(keywords) is not dict or keywords:
+                raise _refusal()("Unsupported operand 146: a class built with keyword arguments")
+            return op.NEWOBJ
+        if code == op.SHORT_BINSTRING:
+            length = self._take(1)
+            self._arguments = [self._take(length[0]), length]
+            return code
+        return None
+
+    def _carry_out(self, code: bytes) -> None:
+        unpickler = self._unpickler
+        if code == op.PROTO:  # Not handed over, because torch would warn.
+            if self._number(1) not in PROTOCOLS:
+                raise UnpicklingError("The pickle is damaged (it changes protocol)")
+        elif code == op.FRAME:
+            self._require(self._number(8))
+        elif code == op.FROZENSET:
+            items = frozenset(unpickler.pop_mark())
+            unpickler.stack.append(items)
+        elif code == op.ADDITEMS:
+            items = unpickler.pop_mark()
+            if type(unpickler.stack[-1]) is not set:
+                raise _refusal()(f"Can only add to sets, but got {type(unpickler.stack[-1])}")
+            unpickler.stack[-1].update(items)
+        elif code == op.POP and unpickler.stack:
+            unpickler.stack.pop()
+        elif code in (op.POP, op.POP_MARK):
+            unpickler.pop_mark()
+        elif code == op.DUP:
+            unpickler.stack.append(unpickler.stack[-1])
+        elif code:
+            raise _refusal()(f"Unsupported operand {code[0]}")
+        else:
+            raise UnpicklingError("The pickle is cut short")
+
+    def _number(self, width: int) -> int:
+        return int.from_bytes(self._take(width), "little")
+
+    def _take(self, size: int) -> bytes:
+        if size > _UNCHECKED_READ:
+            self._require(size)
+        data = self._read(size)
+        while len(data) < size:  # A raw file returns at most 2 GiB at a time.
+            more = self._read(size - len(data))
+            if not more:
+                raise UnpicklingError("The pickle is cut short")
+            data += more
+        return data
+
+    def _require(self, size: int) -> None:
+        """Refuses a false length before anything is allocated for it."""
+        position = self._file.tell()
+        self._file.seek(0, io.SEEK_END)
+        left = self._file.tell() - position
+        self._file.seek(position)
+        if size > left:
+            raise UnpicklingError(f"The pickle is cut short: it claims {size:,} bytes of {left:,}")
