@@ -1,0 +1,82 @@
+"""Shared by the tests, the tools and the demo. Importing it does not import the package."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import zipfile
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+ROOT = Path(__file__).resolve().parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def release(version):
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
+TORCH = release(torch.__version__)
+WRITERS = sorted(
+    (path.stem.removeprefix("torch-") for path in FIXTURES.glob("torch-*.zip")),
+    key=lambda version: (release(version), version),
+)
+
+
+def unpack(name, folder):
+    """Unpacks a fixture archive, such as `torch-2.3.1`, and returns where."""
+    with zipfile.ZipFile(FIXTURES / f"{name}.zip") as archive:
+        archive.extractall(Path(folder, name))
+    return Path(folder, name)
+
+
+def environment(path=(), **changes):
+    inherited = {k: v for k, v in os.environ.items() if k != "TORCHCKPT_COMPAT"}
+    folders = os.pathsep.join(map(str, (*path, ROOT, ROOT / "tests")))
+    return {**inherited, **LOOPBACK, "OMP_NUM_THREADS": "1", "PYTHONPATH": folders, **changes}
+
+
+def run(*command, check=True, env=None, **options):
+    done = subprocess.run(
+        list(map(str, command)),
+        env=env or environment(),
+        capture_output=True,
+        text=True,
+        timeout=600,
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def python(code, *flags, path=(), **variables):
+    """Runs `code` in a new interpreter, which must succeed."""
+    env = environment(path, **variables)
+    return run(sys.executable, *flags, "-c", textwrap.dedent(code), env=env)
+
+
+def torchrun(ranks, *script, interpreter=sys.executable, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = (interpreter, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}")
+    return run(*launcher, "--master_addr=127.0.0.1", f"--master_port={port}", *script, **options)
+
+
+@contextlib.contextmanager
+def refused(*words, kind=Exception):
+    """Expects DCP to fail with an error that contains every word. Yields a list that gets it."""
+    errors = []
+    try:
+        yield errors
+    except dcp.CheckpointException as error:
+        errors.append(next(iter(error.failures.values()))[0])
+    assert errors, "DCP did not fail"
+    assert isinstance(errors[0], kind), repr(errors[0])
+    for word in words:
+        assert word in str(errors[0]), str(errors[0])

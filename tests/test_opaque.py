@@ -1,0 +1,94 @@
+"""`opaque`: one item in DCP, and the plain value everywhere else."""
+
+import io
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import torchckpt_compat as compat
+
+from helpers import TORCH, refused
+from ranks import shard
+from scenarios import load, same, save
+
+VALUE = {0: {}, "stages": [{"n": 1}, {}], "w": torch.ones(2)}
+
+
+class Curriculum:
+    def __init__(self, schedule):
+        self.schedule = schedule
+
+    def state_dict(self):
+        return {"schedule": compat.opaque(self.schedule)}
+
+    def load_state_dict(self, state):
+        self.previous, self.schedule = self.schedule, state["schedule"]
+
+
+def test_it_is_one_item_that_stock_torch_opens(tmp_path):
+    save({"c": {"w": torch.ones(1), "schedule": compat.opaque(VALUE)}}, tmp_path)
+    assert set(dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata) == {
+        "c.w",
+        "c.schedule",
+    }
+    assert not any(b"torchckpt_compat" in file.read_bytes() for file in tmp_path.iterdir())
+    with compat.unpatched(), compat.patched("load_write_back"):
+        state = load({"c": {"w": torch.zeros(1), "schedule": 0}}, tmp_path)
+    assert same(state["c"]["schedule"], VALUE)
+
+
+@pytest.mark.parametrize("flattened", [False, True])
+def test_load_state_dict_receives_the_plain_value(tmp_path, flattened):
+    value = {"stages": [{"n": 1}, {"n": 2}], "w": torch.ones(2), "grown": torch.ones(3)}
+    save({"c": {"schedule": value} if flattened else Curriculum(value)}, tmp_path)
+    fresh = Curriculum({"old": 1, "w": torch.zeros(2), "grown": torch.zeros(1)})
+    load({"c": fresh}, tmp_path)
+    assert same(fresh.schedule, value)
+    assert fresh.schedule["w"] is fresh.previous["w"]
+    assert "old" in fresh.previous
+
+
+@pytest.mark.skipif(TORCH < (2, 4), reason="no partial loads")
+def test_a_value_that_was_not_saved_is_unwrapped_too(tmp_path):
+    state = {"a": compat.opaque([1]), "b": [compat.opaque(2)]}
+    with refused("Missing key in checkpoint state_dict: a"):
+        load(state, save({"n": 1}, tmp_path))
+    load(state, tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    assert state == {"a": [1], "b": [2]}
+
+
+@pytest.mark.skipif(TORCH < (2, 3), reason="no async_save")
+def test_async_save_stores_the_value_as_it_was_at_the_call(two_ranks, tmp_path):
+    def task(rank):
+        live = Curriculum({0: [1], "empty": {}})
+        future = dcp.async_save({"c": live, "w": torch.ones(1)}, checkpoint_id=tmp_path)
+        live.schedule[0].append(2)
+        future.result()
+        return load({"c": Curriculum(None)}, tmp_path)["c"].schedule
+
+    assert two_ranks(task) == [{0: [1], "empty": {}}] * 2
+
+
+def test_it_stays_marked_on_its_way_to_a_saving_process():
+    marked = compat.opaque({"a": 1})
+    assert repr(pickle.loads(ForkingPickler.dumps(marked))) == "opaque({'a': 1})"
+    assert pickle.loads(pickle.dumps(marked)) == {"a": 1}
+
+
+def test_torch_save_writes_the_plain_value():
+    torch.save({"c": [Curriculum(VALUE).state_dict()]}, buffer := io.BytesIO())
+    assert same(
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True), {"c": [{"schedule": VALUE}]}
+    )
+
+
+def test_a_sharded_tensor_inside_is_refused(two_ranks, tmp_path):
+    def task(rank):
+        with refused("opaque() holds a DTensor") as errors:
+            save({"x": compat.opaque([shard(torch.ones(4))])}, tmp_path)
+        return type(errors[0])
+
+    assert two_ranks(task) == [ValueError] * 2

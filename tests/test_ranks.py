@@ -1,0 +1,117 @@
+"""DCP loads on two real gloo ranks."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import torchckpt_compat as compat
+
+from helpers import TORCH, refused
+from ranks import shard, sharded_tensor
+from scenarios import load, same, save
+
+FLATTENS = pytest.mark.skipif(TORCH < (2, 4), reason="rank 1's plain values are never written")
+FULL = torch.arange(8.0).reshape(4, 2)
+
+
+def our_warnings(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call()
+    return [str(w.message) for w in caught if issubclass(w.category, compat.CompatWarning)]
+
+
+@FLATTENS
+def test_per_rank_keys_warn_only_about_what_no_rank_read(two_ranks, tmp_path):
+    def task(rank):
+        save({"loader": {f"rank{rank}": rank + 5, "spare": 1}}, tmp_path)
+        state = {"loader": {f"rank{rank}": 0}}
+        return our_warnings(lambda: load(state, tmp_path)), state
+
+    (first, state_0), (second, state_1) = two_ranks(task)
+    assert (state_0, state_1) == ({"loader": {"rank0": 5}}, {"loader": {"rank1": 6}})
+    assert (len(first), second) == (1, [])
+    assert "leaves out: loader.spare." in first[0]
+
+
+@FLATTENS
+def test_pipeline_stages_keep_their_own_keys(two_ranks, tmp_path):
+    def stage(rank, value):
+        own = {f"layer{rank}": torch.full((2,), value)}
+        head = {"w": torch.full((1,), value), "n": value} if rank else {}
+        return {"model": own, "chunks": [dict(own)], "head": head}
+
+    def task(rank):
+        save(stage(rank, rank + 1.0), tmp_path)
+        return same(load(stage(rank, 0.0), tmp_path), stage(rank, rank + 1.0))
+
+    assert two_ranks(task) == [True, True]
+
+
+def test_a_refusal_on_one_rank_leaves_both_templates_untouched(two_ranks, tmp_path):
+    def task(rank):
+        save({"a": {"h": [torch.ones(1)]}}, tmp_path)
+        state = {"a": {"h": [], "gone": torch.zeros(1)} if rank else {"h": []}}
+        with refused("a.gone"):
+            load(state, tmp_path)
+        return state["a"]["h"]
+
+    assert two_ranks(task) == [[], []]
+
+
+@pytest.mark.parametrize("make", [shard, sharded_tensor])
+def test_a_sharded_tensor_is_never_built_whole(two_ranks, tmp_path, make):
+    def task(rank):
+        save({"state": {"m": make(FULL), "step": torch.ones(1)}}, tmp_path)
+        state = {"state": {}}
+        with refused("state.m", "get_state_dict"):
+            load(state, tmp_path)
+        if TORCH < (2, 4):
+            return state, rank == 0
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        return state, "get_state_dict" in str(
+            our_warnings(lambda: load(state, tmp_path, planner=planner))
+        )
+
+    assert two_ranks(task) == [({"state": {}}, True), ({"state": {}}, False)]
+
+
+def test_sharded_tensors_in_a_list_that_grew_are_filled_in_place(two_ranks, tmp_path):
+    def task(rank):
+        save({"q": [shard(FULL), torch.ones(1)]}, tmp_path)
+        own = shard(FULL * 0, 1)
+        state = load({"q": [own]}, tmp_path)
+        return state["q"][0] is own and same(
+            [own.to_local(), state["q"][1]], [FULL[:, rank : rank + 1], torch.ones(1)]
+        )
+
+    assert two_ranks(task) == [True, True]
+
+
+def test_meta_tensors_get_their_data(two_ranks, tmp_path):
+    def task(rank):
+        save({"m": {"w": FULL}, "q": [FULL, FULL]}, tmp_path)
+        state = {"m": {"w": FULL.to("meta")}, "q": [FULL.to("meta")]}
+        return same(load(state, tmp_path), {"m": {"w": FULL}, "q": [FULL, FULL]})
+
+    assert two_ranks(task) == [True, True]
+
+
+def test_the_patches_add_no_collective(two_ranks, tmp_path):
+    def count(block):
+        calls, gather = [], torch.distributed.distributed_c10d._object_to_tensor
+        torch.distributed.distributed_c10d._object_to_tensor = lambda *a: (
+            calls.append(1) or gather(*a)
+        )
+        with block:
+            load({"h": [torch.zeros(1)]}, tmp_path)
+        torch.distributed.distributed_c10d._object_to_tensor = gather
+        return len(calls)
+
+    def task(rank):
+        save({"h": [torch.ones(1), torch.ones(1)]}, tmp_path)
+        return count(compat.patched()) == count(compat.unpatched()) > 0
+
+    assert two_ranks(task) == [True, True]

@@ -1,0 +1,1 @@
+"""Reads checkpoint files directly: `.metadata`, torch files and safetensors."""

@@ -1,0 +1,163 @@
+"""Reads DCP's `.metadata` from any torch or Python, tolerating only the harmless differences."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import io
+import os
+import pathlib
+import pickle
+from typing import Any
+
+import torch
+
+from .._errors import CheckpointError, DamagedCheckpointError
+from .._pickling import scan
+from .._text import cause, show
+
+_DCP = "torch.distributed.checkpoint"
+_SHARDED = "torch.distributed._shard.sharded_tensor.metadata"
+_PROPERTIES = ("dtype", "layout", "requires_grad", "memory_format", "pin_memory", "strides")
+
+# Classes that 2.1 and 2.2 keep elsewhere.
+_MOVED = {
+    (f"{_DCP}.metadata", "TensorProperties"): (_SHARDED, "TensorProperties"),
+    (f"{_DCP}.metadata", "_MEM_FORMAT_ENCODING"): (_SHARDED, "MEM_FORMAT_ENCODING"),
+}
+_ALLOWED = {
+    *_MOVED,
+    *_MOVED.values(),
+    *((f"{_DCP}.metadata", f"{kind}StorageMetadata") for kind in ("Tensor", "Bytes", "Chunk")),
+    *((f"{_DCP}.metadata", name) for name in ("Metadata", "MetadataIndex", "StorageMeta")),
+    *((f"{_DCP}.{module}", "_StorageInfo") for module in ("filesystem", "_fsspec_filesystem")),
+    # Megatron keeps its save plans in the metadata.
+    *((f"{_DCP}.planner", name) for name in ("SavePlan", "WriteItem", "WriteItemType")),
+    (f"{_DCP}.planner", "TensorWriteData"),
+    (f"{_DCP}.filesystem", "_StoragePrefix"),
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+    ("collections", "OrderedDict"),
+}
+
+
+class StorageMeta:
+    """Ids of the save, which torch 2.3 and earlier have no class for and no use for."""
+
+
+class MetadataReader(pickle.Unpickler):
+    def __init__(self, data: bytes, where: object, trusted: bool) -> None:
+        """Unless `trusted`, only DCP's own classes are allowed, so no foreign code can run."""
+        super().__init__(io.BytesIO(data))
+        self._data, self._where, self._trusted = data, show(where), trusted
+        self.tolerated: dict[str, None] = {}  # The differences on which stock torch here fails.
+        self.globals: set[tuple[str, str]] = set()
+        self.property_count = 0
+
+    def read(self) -> Any:
+        try:
+            scan.check(self._data)
+            metadata = self.load()
+            if type(metadata).__name__ != "Metadata" and not self._trusted:
+                raise pickle.UnpicklingError(f"it holds a {type(metadata).__name__}")
+            check_fields(metadata, self._where)
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise DamagedCheckpointError(f"{self._where} is damaged ({cause(error)}).") from error
+        return metadata
+
+    def find_class(self, module: str, name: str) -> Any:
+        self.globals.add((module, name))
+        if module in ("pathlib", "pathlib._local") and name.endswith("Path"):
+            return self._path_class(module, name)
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not (self._trusted or is_dtype or (module, name) in _ALLOWED):
+            raise CheckpointError(
+                f"{self._where} names {show(module)}.{show(name)}, which is not on the allow-list "
+                "of DCP's own classes on this torch. Nothing was run."
+            )
+        try:
+            found = self._find_or_replace(module, name)
+        except (ImportError, AttributeError) as error:
+            raise CheckpointError(
+                f"{self._where} needs {show(module)}.{show(name)}, which does not exist beside "
+                f"torch {torch.__version__}. It may change how the data must be read, so it is not "
+                "skipped. Use the torch and the libraries that wrote the checkpoint."
+            ) from error
+        return self._properties(found) if name == "TensorProperties" else found
+
+    def _find_or_replace(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError):
+            if (module, name) == (f"{_DCP}.metadata", "StorageMeta"):
+                found: Any = StorageMeta
+            elif (module, name) == (f"{_DCP}._fsspec_filesystem", "_StorageInfo"):
+                found = super().find_class(f"{_DCP}.filesystem", name)  # Merged after 2.2.
+            elif (module, name) in _MOVED:
+                found = super().find_class(*_MOVED[module, name])
+            else:
+                raise
+        self.tolerated[f"the class {name}"] = None
+        return found
+
+    def _path_class(self, module: str, name: str) -> Any:
+        """The path that was saved to is a note, and is never opened."""
+        if name == ("PosixPath" if os.name == "nt" else "WindowsPath"):
+            self.tolerated[f"a {name}"] = None
+            name = f"Pure{name}"
+        try:
+            importlib.import_module(module)
+        except ImportError:
+            self.tolerated["a path from Python 3.13"] = None
+        return getattr(pathlib, name)
+
+    def _properties(self, real: Any) -> type:
+        known = len(dataclasses.fields(real))
+
+        def set_state(properties: Any, state: tuple[Any, ...]) -> None:
+            self.property_count = len(state)
+            if len(state) > max(known, len(_PROPERTIES)):
+                raise CheckpointError(
+                    f"{self._where} gives TensorProperties {len(state)} fields, and only these are "
+                    f"known: {', '.join(_PROPERTIES)}. A new field may change how the data must be "
+                    "read. Use the torch that wrote the checkpoint."
+                )
+            if len(state) > known:  # Each item describes its own strides, so the note can go.
+                self.tolerated["the field TensorProperties.strides"] = None
+            properties.__class__ = real
+            properties.__setstate__(state[:known])
+
+        return type("TensorProperties", (real,), {"__setstate__": set_state})
+
+
+def check_fields(metadata: Any, where: object) -> None:
+    """Unpickling accepts a field that this torch lacks, and its reader would then ignore it."""
+    version = getattr(metadata, "version", None)
+    if isinstance(version, str) and version.partition(".")[0] not in ("0", "1"):
+        raise CheckpointError(
+            f"{show(where)} has DCP format version {show(version)}, and only version 1 is known. "
+            "Use the torch that wrote the checkpoint."
+        )
+    items, places = metadata.state_dict_metadata.values(), metadata.storage_data
+    chunks = (chunk for item in items for chunk in getattr(item, "chunks", ()))
+    known: dict[type, set[str] | None] = {}
+    for part in (*items, *chunks, *((*places, *places.values()) if type(places) is dict else ())):
+        kind = type(part)
+        if kind not in known:
+            is_torchs = dataclasses.is_dataclass(kind) and kind.__module__.startswith(_DCP)
+            known[kind] = {field.name for field in dataclasses.fields(kind)} if is_torchs else None
+        fields = known[kind]
+        if fields is not None and not fields.issuperset(part.__dict__):
+            _refuse_fields_in_use(part, fields, where)
+
+
+def _refuse_fields_in_use(part: Any, known: set[str], where: object) -> None:
+    for name, value in vars(part).items():
+        if name not in known and value is not None and value not in ([], ()):
+            raise CheckpointError(
+                f"{show(where)} sets {type(part).__name__}.{show(name)} to {show(repr(value))}, a "
+                f"field that torch {torch.__version__} does not know. It may change how the data "
+                "must be read. Use the torch that wrote the checkpoint."
+            )
