@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import pickle
 import socket
 import subprocess
 import sys
 import textwrap
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -80,3 +82,23 @@ def refused(*words, kind=Exception):
     assert isinstance(errors[0], kind), repr(errors[0])
     for word in words:
         assert word in str(errors[0]), str(errors[0])
+
+
+def our_warnings(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call()
+    return [str(w.message) for w in caught if w.category.__module__ == "torchckpt_compat"]
+
+
+def edit_metadata(folder, change):
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    change(metadata)
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+def flip(file, known):
+    """Changes one bit in the middle of the bytes `known`."""
+    data = bytearray(file.read_bytes())
+    data[data.index(known) + len(known) // 2] ^= 1
+    file.write_bytes(data)

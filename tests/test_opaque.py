@@ -92,3 +92,11 @@ def test_a_sharded_tensor_inside_is_refused(two_ranks, tmp_path):
         return type(errors[0])
 
     assert two_ranks(task) == [ValueError] * 2
+
+
+def test_a_template_tensor_is_used_only_if_it_can_hold_the_saved_one(tmp_path):
+    saved = {"a": torch.ones(1), "b": torch.full((1,), 2.0), "i": torch.tensor([2**40 + 1])}
+    save({"x": compat.opaque(saved)}, tmp_path)
+    zero = torch.zeros(1)
+    state = load({"x": compat.opaque({"a": zero, "b": zero, "i": torch.zeros(1)})}, tmp_path)
+    assert same(state["x"], saved)

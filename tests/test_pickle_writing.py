@@ -1,12 +1,15 @@
 """`pickle_protocol_5` and `large_pickles`, at sizes that fit any machine."""
 
+import gc
 import importlib
 import io
 import pickle
 import pickletools
+import threading
 import warnings
 import zipfile
 from collections import Counter, OrderedDict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -237,8 +240,6 @@ def test_an_overflow_is_retried_for_a_dcp_value(tmp_path):
 
 @pytest.mark.skipif(TORCH < (2, 4), reason="needs async_save without a process group")
 def test_an_async_save_keeps_the_patch_after_its_block_has_ended(tmp_path):
-    import threading
-
     class Slow(dcp.FileSystemWriter):
         def write_data(self, *args):
             ended.wait()
@@ -265,3 +266,43 @@ def test_keywords_and_errors_are_torchs(tmp_path):
         torch.save(1)
     with pytest.raises((pickle.PicklingError, AttributeError), match="lambda"):
         saved(lambda: 0)
+
+
+@pytest.mark.parametrize("base", [pickle.Pickler, pickle._Pickler])
+def test_a_pickler_that_transforms_its_output_is_left_alone(base):
+    class Reversing(base):
+        def __init__(self, file, protocol):
+            self.file, self.buffer = file, io.BytesIO()
+            super().__init__(self.buffer, protocol)
+
+        def dump(self, value):
+            super().dump(value)
+            self.file.write(self.buffer.getvalue()[::-1])
+
+    archive = zipfile.ZipFile(
+        io.BytesIO(saved({1}, SimpleNamespace(Pickler=Reversing, __name__="r")))
+    )
+    assert pickle.loads(archive.read("archive/data.pkl")[::-1]) == {1}
+
+
+@pytest.mark.parametrize(("value", "label"), [([1], 5), ({1}, 2)])
+def test_an_unknown_pickler_is_relabelled_unless_it_wrote_python_2_names(value, label):
+    class Own(pickle.Pickler):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    data = saved(value, SimpleNamespace(Pickler=Own, __name__="own"))
+    assert (opcodes(data)[0][1], loaded(data)) == (label, value)
+
+
+@pytest.mark.filterwarnings("ignore:This checkpoint holds")
+def test_an_abandoned_attempt_keeps_no_storage_alive(small_limits):
+    tensor = torch.ones(9)
+    alive = torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())
+    gc.disable()
+    try:
+        saved([tensor, bytes(MIB)])
+        del tensor
+        assert alive.expired()
+    finally:
+        gc.enable()

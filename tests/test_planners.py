@@ -200,3 +200,33 @@ def test_a_listed_name_outside_optimizers_and_schedulers_is_missing(tmp_path, ke
             {"cfg": {"lr": 0, "last_epoch": 0, key: 0}},
             save({"cfg": {"lr": 1, "last_epoch": 1}}, tmp_path),
         )
+
+
+@OLD_AND_NEW
+def test_a_renamed_fresh_optimizer_gets_its_moments(written_by, writer):
+    run, planner = Run(0, "Adam"), Editing(lambda key: key.replace("new.", "run.", 1))
+    load({"new": run}, written_by(writer) / "fresh_adam", planner=planner)
+    assert same(run, Run(3, "Adam"))
+
+
+def test_items_that_a_subclass_takes_out_of_the_plan_leave_no_empty_tensors(written_by):
+    class Filtering(dcp.DefaultLoadPlanner):
+        def create_local_plan(self):
+            items = super().create_local_plan().items
+            return dcp.LoadPlan([item for item in items if ".optim." not in item.dest_index.fqn])
+
+    run = Run(0, "Adam")
+    load({"run": run}, written_by("2.6.0") / "fresh_adam", planner=Filtering())
+    assert not run.optimizer.state
+
+
+def test_a_subclass_that_commits_tensors_of_its_own(tmp_path):
+    class Materialising(dcp.DefaultLoadPlanner):
+        def resolve_tensor(self, item):
+            return torch.empty_like(super().resolve_tensor(item), device="cpu")
+
+        def commit_tensor(self, item, tensor):
+            self.state_dict[item.dest_index.fqn] = tensor
+
+    saved = {"ema": {"w": torch.full((9,), 7.0)}}
+    assert same(load({"ema": {}}, save(saved, tmp_path), planner=Materialising()), saved)

@@ -1,26 +1,17 @@
 """DCP loads on two real gloo ranks."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 import torchckpt_compat as compat
 
-from helpers import TORCH, refused
+from helpers import TORCH, our_warnings, refused
 from ranks import shard, sharded_tensor
 from scenarios import load, same, save
 
 FLATTENS = pytest.mark.skipif(TORCH < (2, 4), reason="rank 1's plain values are never written")
 FULL = torch.arange(8.0).reshape(4, 2)
-
-
-def our_warnings(call):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        call()
-    return [str(w.message) for w in caught if issubclass(w.category, compat.CompatWarning)]
 
 
 @FLATTENS
@@ -115,3 +106,43 @@ def test_the_patches_add_no_collective(two_ranks, tmp_path):
         return count(compat.patched()) == count(compat.unpatched()) > 0
 
     assert two_ranks(task) == [True, True]
+
+
+@FLATTENS
+def test_a_subclass_with_plan_data_of_its_own_keeps_the_decisions_across_ranks(two_ranks, tmp_path):
+    def task(rank):
+        class Tagging(dcp.DefaultLoadPlanner):
+            def create_local_plan(self):
+                return dcp.LoadPlan(super().create_local_plan().items, planner_data="mine")
+
+            def finish_plan(self, plan):
+                assert plan.planner_data == "mine"
+                return plan
+
+        save({"m": {"w": torch.ones(1)}, "q": [torch.ones(1)] * 3}, tmp_path)
+        state = {"m": {} if rank else {"w": torch.zeros(1)}, "q": [torch.zeros(1)] * (2 - rank)}
+        return load(state, tmp_path, planner=Tagging())
+
+    one = torch.ones(1)
+    assert same(two_ranks(task), [{"m": {"w": one}, "q": [one] * 3}, {"m": {}, "q": [one]}])
+
+
+def test_selecting_among_sharded_tensors_in_a_list_still_works(two_ranks, tmp_path):
+    def task(rank):
+        save({"models": [{"w": shard(FULL), "head": shard(FULL)}]}, tmp_path)
+        model = load({"models": [{"w": shard(FULL * 0)}]}, tmp_path)["models"][0]
+        return list(model), model["w"].to_local().sum().item()
+
+    assert two_ranks(task) == [(["w"], 6), (["w"], 22)]
+
+
+@FLATTENS
+def test_a_rank_that_gets_rank_0s_old_item_is_told(two_ranks, written_by):
+    folder = written_by("2.3.1") / "stateful"
+
+    def task(rank):
+        return our_warnings(lambda: load({"clock": {"own" if rank else "tick": 0}}, folder))
+
+    first, (second,) = two_ranks(task)
+    assert first == []
+    assert "holds rank 0's" in second

@@ -178,3 +178,29 @@ def test_a_false_length_allocates_nothing(tmp_path, code):
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
+
+
+class Picky:
+    def __init__(self):
+        self.version = 1
+
+    def __setstate__(self, state):
+        raise ValueError("version 1 is no longer supported")
+
+    class Nested(dict):
+        pass
+
+
+@pytest.mark.skipif(TORCH < (2, 6), reason="torch turns every error into a refusal")
+def test_errors_on_a_healthy_file_keep_their_type():
+    with torch.serialization.safe_globals([Picky]), pytest.raises(ValueError, match="version 1"):
+        torch.load(saved(Picky(), 5), weights_only=True)
+    with pytest.raises(RuntimeError, match="how to restore"):
+        torch.load(saved(torch.ones(1), 5), {"cpu": "odd:0"}, weights_only=True)
+
+
+@pytest.mark.skipif(TORCH < (2, 6), reason="no get_unsafe_globals_in_checkpoint")
+def test_the_globals_of_a_nested_class_are_listed():
+    torch.save(Picky.Nested(a=1), buffer := io.BytesIO())
+    listed = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(buffer.getvalue()))
+    assert set(listed) == {"builtins.getattr", f"{__name__}.Picky"}

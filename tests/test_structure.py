@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import pickle
 import warnings
 from collections import Counter, UserDict, defaultdict, namedtuple
 
@@ -12,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 import torchckpt_compat as compat
 
-from helpers import TORCH, refused
+from helpers import TORCH, edit_metadata, refused
 from scenarios import Run, load, same, save
 
 FLATTENS = pytest.mark.skipif(TORCH < (2, 4), reason="needs the flattening of torch 2.4")
@@ -22,12 +21,6 @@ ONE, ZERO = torch.ones(2), torch.zeros(2)
 
 def partial():
     return dcp.DefaultLoadPlanner(allow_partial_load=True)
-
-
-def edit_metadata(folder, change):
-    metadata = pickle.loads((folder / ".metadata").read_bytes())
-    change(metadata)
-    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +97,7 @@ def test_parameters_that_are_named_like_numbers_keep_their_names(tmp_path):
 
 @FLATTENS
 def test_a_key_type_that_cannot_be_known_is_not_guessed_in_silence(tmp_path):
-    with pytest.warns(compat.CompatWarning, match="seen look like integers"):
+    with pytest.warns(compat.CompatWarning, match="seen look like numbers"):
         assert load({"seen": {}}, save({"seen": {0: 5}}, tmp_path)) == {"seen": {"0": 5}}
 
 
@@ -257,3 +250,37 @@ def test_loading_chosen_keys_loads_no_others(tmp_path):
     save({"h": [{"a": 1, "b": 2}], "w": ONE}, tmp_path)
     chosen = dcp.state_dict_loader._load_state_dict_from_keys({"h.0.a"}, checkpoint_id=tmp_path)
     assert chosen == {"h": [{"a": 1}]}
+
+
+def test_whoever_holds_a_list_of_optimizers_sees_what_was_loaded(tmp_path):
+    save({"optimizers": [Run(3, "Adam", "step").optimizer.state_dict()]}, tmp_path)
+    run = Run(0, "Adam")
+    held = [run.optimizer.state_dict()]
+    load({"optimizers": held}, tmp_path)
+    run.optimizer.load_state_dict(held[0])
+    assert run.optimizer.param_groups[0]["lr"] == 0.025
+    assert run.optimizer.state[run.model.bias]["step"] == 3
+
+
+def test_a_model_in_a_list_does_not_lose_a_weight_in_silence(tmp_path):
+    with refused("Missing key in checkpoint state_dict: models.0.head"):
+        load(
+            {"models": [{"w": ZERO + 0, "head": ZERO + 0}]},
+            save({"models": [{"w": ONE}]}, tmp_path),
+        )
+
+
+@FLATTENS
+def test_a_partial_load_keeps_a_new_param_group_and_a_new_key_in_a_list(tmp_path):
+    save({"param_groups": [{"params": [0], "lr": 1}], "h": [{"n": 1}]}, tmp_path)
+    groups = [{"params": [0], "lr": 0}, {"params": [1], "lr": 5}]
+    state = load({"param_groups": groups, "h": [{"n": 0, "new": 5}]}, tmp_path, planner=partial())
+    assert [group["lr"] for group in state["param_groups"]] == [1, 5]
+    assert state["h"] == [{"n": 1, "new": 5}]
+
+
+def test_an_optimizer_without_state_in_a_list_resumes_in_torch_2_3s_form(tmp_path):
+    groups = [{"params": [0], "lr": 1}]
+    save({"o": [{"state": {}, "param_groups": groups, "w": ONE}]}, tmp_path)
+    state = {"o": [{"state": {0: {"momentum_buffer": None}}, "param_groups": groups, "w": ONE}]}
+    assert "state" in load(state, tmp_path)["o"][0]

@@ -47,6 +47,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in ("opaque", "status"):
+            # First, because attaching imports modules of ours that must not be half-loaded.
+            __import__("torch")
         return getattr(__import__(f"{__name__}.{_LAZY[name]}", fromlist=[name]), name)
 
 

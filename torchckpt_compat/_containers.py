@@ -1,38 +1,42 @@
-"""Swaps values inside nested dicts, lists and tuples."""
+"""Finds and swaps values inside nested dicts, lists and tuples."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+ABSENT: Any = object()
 MAX_DEPTH = 200
 SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
-def substitute(value: Any, swap: Callable[[Any], Any]) -> Any:
-    """Applies `swap` to each part, outermost first. A container with no change is not copied."""
-    done: dict[int, tuple[Any, Any]] = {}
+def substitute(
+    value: Any, swap: Callable[[Any], Any], done: dict[int, tuple[Any, Any]] | None = None
+) -> Any:
+    """Applies `swap` to each part, outermost first. A container with no change is not copied.
 
-    def visit(part: Any, depth: int) -> Any:
-        if type(part) in SCALARS:
-            return part
-        if id(part) in done:
-            return done[id(part)][1]
-        if depth > MAX_DEPTH:
-            raise ValueError(f"The state is nested more than {MAX_DEPTH} levels deep.")
-        new = swap(part)
-        done[id(part)] = part, new
-        if isinstance(new, (dict, list, tuple)):
-            items = new.items() if isinstance(new, dict) else enumerate(new)
-            changes = {k: to for k, old in items if (to := visit(old, depth + 1)) is not old}
-            done[id(part)] = part, with_changes(new, changes)
+    `done` receives each part and what became of it, by `id()`.
+    """
+    return _visit(value, swap, {} if done is None else done, 0)
+
+
+def _visit(part: Any, swap: Callable[[Any], Any], done: dict[int, Any], depth: int) -> Any:
+    if type(part) in SCALARS:
+        return part
+    if id(part) in done:
         return done[id(part)][1]
-
-    try:
-        return visit(value, 0)
-    finally:
-        done.clear()  # `visit` refers to itself, which would keep every part alive.
+    if depth > MAX_DEPTH:
+        raise ValueError(f"The state is nested more than {MAX_DEPTH} levels deep.")
+    new = swap(part)
+    done[id(part)] = part, new
+    if isinstance(new, (dict, list, tuple)):
+        changes = {}
+        for key, old in new.items() if isinstance(new, dict) else enumerate(new):
+            if (to := _visit(old, swap, done, depth + 1)) is not old:
+                changes[key] = to
+        done[id(part)] = part, with_changes(new, changes)
+    return done[id(part)][1]
 
 
 def with_changes(container: Any, changes: dict[Any, Any]) -> Any:
@@ -44,3 +48,37 @@ def with_changes(container: Any, changes: dict[Any, Any]) -> Any:
     if isinstance(container, tuple):
         return getattr(container, "_make", type(container))(result)
     return result
+
+
+def looks_integer(key: object) -> bool:
+    if type(key) is not str or len(key) > 20 or not key.isascii():
+        return False
+    return key.removeprefix("-").isdigit() and str(int(key)) == key
+
+
+def look_up(value: Any, name: str) -> Any:
+    """The part of `value` that has the flat name `name`, or ABSENT."""
+    if not isinstance(value, (Mapping, list)):
+        return ABSENT
+    ends = [end for end, letter in enumerate(f"{name}.") if letter == "."]
+    for child in (_child, _child_by_text):
+        for end in reversed(ends):
+            part = child(value, name[:end])
+            found = part if end == len(name) else look_up(part, name[end + 1 :])
+            if found is not ABSENT:
+                return found
+    return ABSENT
+
+
+def _child(value: Any, text: str) -> Any:
+    number = int(text) if looks_integer(text) else None
+    if isinstance(value, list):
+        return value[number] if number is not None and 0 <= number < len(value) else ABSENT
+    names = (text, text if number is None else number)
+    return next((value[name] for name in names if name in value), ABSENT)
+
+
+def _child_by_text(value: Any, text: str) -> Any:
+    """The slow way, for keys such as tuples."""
+    odd = (k for k in value if type(k) not in (str, int)) if isinstance(value, Mapping) else ()
+    return next((value[key] for key in odd if str(key) == text), ABSENT)

@@ -26,7 +26,8 @@ class ImportHook:
         if wanted and self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         elif not wanted and self in sys.meta_path:
-            sys.meta_path.remove(self)
+            # A new list, because another thread may be importing through the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def watch(self, module: str) -> None:
         self.watched.update(_with_parents(module))

@@ -129,6 +129,11 @@ def hold(**changes: bool) -> Scope:
     return Scope("hold", {**{name: name in now for name in _defaults}, **changes})
 
 
+def is_held() -> bool:
+    newest = _open[-1:]
+    return bool(newest) and newest[0].kind == "hold" and newest[0].thread == get_ident()
+
+
 def pin(name: str) -> Scope:
     return Scope("pin", {name: True})
 
@@ -229,7 +234,7 @@ def _after_fork() -> None:
     """
     global lock
     lock = RLock()
-    for scope in [scope for scope in _open if scope.thread != get_ident()]:
+    for scope in [scope for scope in _open if scope.thread != get_ident() or scope.kind == "pin"]:
         _open.remove(scope)
         if scope.kind == "block":
             _installed.update(scope.settings)

@@ -62,7 +62,8 @@ class Target:
         if current is None or any(map(self._is_ours, _layers(current))):
             return False
         # `mock.patch` has set our wrapper aside, and will put it back.
-        return not (self._placed and type(current).__module__ == "unittest.mock")
+        mock = vars(current).get("mock", current) if hasattr(current, "__dict__") else current
+        return not (self._placed and type(mock).__module__ == "unittest.mock")
 
     def _call(
         self, token: object, wrapped: Any, instance: Any, args: Any, kwargs: dict[str, Any]

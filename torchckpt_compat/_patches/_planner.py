@@ -20,7 +20,7 @@ _CHANGES = {
 
 def _set_up(wrapped: Wrapped, planner: Any, args: Args, kwargs: Kwargs) -> None:
     from .._planning.load import Load
-    from .._planning.match import Rules
+    from .._planning.outcome import Rules
 
     if previous := Load.of(planner):
         previous.release()

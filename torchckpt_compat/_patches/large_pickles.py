@@ -14,9 +14,9 @@ from ._calls import DCP, Args, Kwargs, Wrapped, saved_by_torch
 
 
 def _write(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
-    if not writer.can_steer(args, protocols=(1, 2, 3)) or _is_bare_tensor(args[0]):
+    if not writer.can_steer(args) or _is_bare_tensor(args[0]):
         return wrapped(*args, **kwargs)
-    if writer.save_unless_too_large(wrapped, args, kwargs):
+    if writer.save(wrapped, args, kwargs, ordinary=False).native:
         acted(PATCH.name, f"saved with protocol 5, as protocol {args[3]} cannot hold the object")
         if not saved_by_torch():
             writer.warn_about_readers(f"holds a value that is too large for protocol {args[3]}")

@@ -19,7 +19,8 @@ def _mark_ordinary(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwarg
 
     The arguments pass unchanged, for the sake of other libraries' wrappers below this one.
     """
-    if is_given(args, kwargs, 3, "pickle_protocol") or saved_by_torch():
+    named = {**getattr(wrapped, "keywords", {}), **kwargs}  # It may be a `functools.partial`.
+    if is_given(args, named, 3, "pickle_protocol") or saved_by_torch():
         return wrapped(*args, **kwargs)
     with scopes.hold():
         _call.ordinary = True
@@ -31,12 +32,13 @@ def _mark_ordinary(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwarg
 
 def _write(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
     ordinary, _call.ordinary = getattr(_call, "ordinary", False), False
-    if not ordinary or not writer.can_steer(args, protocols=(2,)):
+    if not (ordinary and writer.can_steer(args) and args[3] == 2):
         return wrapped(*args, **kwargs)
-    if writer.save_as_protocol_5(wrapped, args, kwargs):
+    outcome = writer.save(wrapped, args, kwargs, ordinary=True)
+    if outcome.native:
         acted(PATCH.name, "saved with protocol 5 and its own opcodes")
         writer.warn_about_readers("holds 64 MiB or more of arrays, bytes and text outside tensors")
-    else:
+    elif outcome.relabelled:
         acted(PATCH.name, "saved with protocol 5, using the opcodes that stock torch reads")
     return None
 

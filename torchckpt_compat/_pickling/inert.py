@@ -10,6 +10,12 @@ from typing import Any
 from .._text import cause
 from . import scan
 
+# Pickles instantiate what these return: nested classes, and dill's and cloudpickle's by value.
+_MAKE_CLASSES = frozenset(
+    {"getattr", "_create_type", "_load_type", "_builtin_type", "_make_skeleton_class"}
+    | {"_make_skeleton_enum", "_class_setstate", "_create_namedtuple"}
+)
+
 
 class Foreign:
     """Takes the place of an object that only its own code could build.
@@ -20,13 +26,11 @@ class Foreign:
     name = "object"
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        # Protocol 2 reaches nested classes through `getattr`, so that result must be a class.
-        return (
-            foreign("builtins.getattr") if cls.name == "builtins.getattr" else object.__new__(cls)
-        )
+        makes_a_class = cls.name.rpartition(".")[2] in _MAKE_CLASSES
+        return foreign(f"{cls.name}(...)") if makes_a_class else object.__new__(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.arguments = args
+        pass
 
     def __call__(self, *args: Any) -> Foreign:
         return self

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import io
 import pickle as op
+import re
 import traceback
 from collections.abc import Callable
 from pickle import UnpicklingError
@@ -21,6 +22,8 @@ from .._text import cause
 
 PROTOCOLS = (3, 4, 5)
 _UNCHECKED_READ = 1 << 16
+_OUR_PACKAGES = {"torchckpt_compat", "torch", "collections", "encodings"}
+_DEVICE_TAG = re.compile(r"tagged with ([a-z]+:\d+|[a-z]pu|mps|xla)\)")
 
 # The opcodes that torch carries out, with the size of their argument.
 _HANDED_OVER = {
@@ -63,7 +66,7 @@ def load(unpickler: Any, file: Any) -> Any:
     try:
         return unpickler.load()
     except Exception as error:
-        if isinstance(error, (UnpicklingError, _refusal())) or _blames_the_machine(error):
+        if isinstance(error, (UnpicklingError, _refusal())) or _is_no_damage(error):
             raise
         raise UnpicklingError(f"The pickle is damaged ({cause(error)})") from error
     finally:
@@ -89,18 +92,23 @@ def _stock_error(data: bytes) -> Exception | None:
     return None
 
 
-def _blames_the_machine(error: Exception) -> bool:
-    """A missing device, a lack of memory or the caller's `map_location` is not damage."""
+def _is_no_damage(error: Exception) -> bool:
+    """A missing device, a lack of memory, or an error from the user's own code."""
     if isinstance(error, (MemoryError, OSError, Warning)) or "can't allocate" in str(error):
         return True
-    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(name.endswith("restore_location") for name in names[:-1])
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
+    if not packages <= _OUR_PACKAGES:
+        return True
+    restoring = [frame.f_code.co_name.endswith("restore_location") for frame in frames]
+    return any(restoring[:-1]) or (restoring[-1] and bool(_DEVICE_TAG.search(str(error))))
 
 
 class _Feeder:
     def __init__(self, unpickler: Any, file: Any) -> None:
         self._unpickler, self._file, self._read = unpickler, file, file.read
         self._arguments: list[bytes] = []  # What torch will read next, last first.
+        self._end: int | None = None
 
     def readline(self) -> bytes:
         return self._arguments.pop()
@@ -199,8 +207,10 @@ class _Feeder:
     def _require(self, size: int) -> None:
         """Refuses a false length before anything is allocated for it."""
         position = self._file.tell()
-        self._file.seek(0, io.SEEK_END)
-        left = self._file.tell() - position
-        self._file.seek(position)
+        if self._end is None:  # Only once: seeking is slow in a compressed stream.
+            self._file.seek(0, io.SEEK_END)
+            self._end = self._file.tell()
+            self._file.seek(position)
+        left = self._end - position
         if size > left:
             raise UnpicklingError(f"The pickle is cut short: it claims {size:,} bytes of {left:,}")

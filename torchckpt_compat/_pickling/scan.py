@@ -16,6 +16,7 @@ _PREFIXES = {
 }
 _OPCODES = {ord(op.code): op for op in pickletools.opcodes}
 _CHECKED = pickle.STOP + pickle.FRAME + pickle.LONG_BINPUT + pickle.PUT
+_CHECKED += pickle.EXT1 + pickle.EXT2 + pickle.EXT4
 
 
 def _run_of_simple_opcodes() -> re.Pattern[bytes]:
@@ -67,6 +68,8 @@ def check(data: Any, start: int = 0) -> Framing:
         op = _OPCODES.get(data[position])
         if op is None:
             raise UnpicklingError(f"byte {position - start:,} of the pickle is no opcode")
+        if op.name.startswith("EXT"):  # Python caches these process-wide, past `find_class`.
+            raise UnpicklingError(f"Unsupported operand {ord(op.code)}")
         position += 1
         newest = max(newest, op.proto)
         if op.name == "STOP":

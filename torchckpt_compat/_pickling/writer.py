@@ -8,19 +8,18 @@ holds half an object, and torch forgets the storages that the first attempt show
 from __future__ import annotations
 
 import array
-import functools
 import io
 import pickle
 import struct
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import warn
 from .._opaque import Opaque, without_opaque
-from .picklers import ndarray_type, new_pickler
+from . import picklers
 
 NATIVE_FROM = 64 << 20
 OVERFLOW_FROM = 1 << 32
@@ -41,22 +40,17 @@ class _MetOpaque(Exception):
     pass
 
 
-def can_steer(args: tuple[Any, ...], protocols: Container[int]) -> bool:
-    """Whether the call has one of `protocols`, and a pickler derived from Python's own."""
-    if len(args) < 4 or args[3] not in protocols:
+class Outcome(NamedTuple):
+    native: bool  # It needed protocol 5's own opcodes.
+    relabelled: bool
+
+
+def can_steer(args: tuple[Any, ...]) -> bool:
+    """Whether the call has a binary protocol, and a pickler derived from Python's own."""
+    if len(args) < 4 or args[3] not in (1, 2, 3, 4, 5):
         return False
     pickler = getattr(args[2], "Pickler", None)
     return isinstance(pickler, type) and issubclass(pickler, (pickle.Pickler, pickle._Pickler))
-
-
-def save_as_protocol_5(save: Save, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Returns whether the object needed protocol 5's own opcodes."""
-    return _save(save, args, kwargs, functools.partial(_Attempt, relabel=True))
-
-
-def save_unless_too_large(save: Save, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Writes stock's bytes if it can. Returns whether it had to use protocol 5."""
-    return _save(save, args, kwargs, _Attempt)
 
 
 def warn_about_readers(reason: str) -> None:
@@ -66,21 +60,20 @@ def warn_about_readers(reason: str) -> None:
     )
 
 
-def _save(
-    save: Save, args: tuple[Any, ...], kwargs: dict[str, Any], first: Callable[..., _Attempt]
-) -> bool:
+def save(stock: Save, args: tuple[Any, ...], kwargs: dict[str, Any], ordinary: bool) -> Outcome:
+    """An ordinary save is labelled protocol 5. Any other gives stock's bytes, if stock can."""
     value, destination, module, protocol, *rest = args
     native = unwrapped = False
     while True:
-        attempt = _Attempt(module, 5) if native else first(module, protocol)
+        attempt = _Attempt(module, 5 if native else protocol, ordinary and not native, native)
         attempt.stop_at_opaque = not unwrapped
         try:
-            save(value, destination, attempt, attempt.protocol, *rest, **kwargs)
-            return native
+            stock(value, destination, attempt, attempt.protocol, *rest, **kwargs)
+            return Outcome(native, attempt.relabelled)
         except _MetOpaque:
             value, unwrapped = without_opaque(value, to_save=True), True
         except (_TooLarge, OverflowError, struct.error):  # The last is Python's own pickler's.
-            if native or attempt.written:
+            if attempt.protocol >= 4 or attempt.written:
                 raise
             native = True
 
@@ -88,8 +81,9 @@ def _save(
 class _Attempt:
     """Stands in for the caller's pickle module during one call of torch."""
 
-    def __init__(self, module: Any, protocol: int, relabel: bool = False) -> None:
-        self.module, self.protocol, self.relabel = module, protocol, relabel
+    def __init__(self, module: Any, protocol: int, relabel: bool, native: bool) -> None:
+        self.module, self.protocol, self.relabel, self.native = module, protocol, relabel, native
+        self.relabelled = False
         self.stop_at_opaque = True
         self.written = False
         self._headers: list[bytes] = []
@@ -106,7 +100,12 @@ class _Attempt:
                 self._file = file
 
             def dump(self, value: Any) -> None:
-                attempt.dump_object(value, self._file, self.persistent_id)
+                subclassed = type(self).__module__ != __name__
+                try:
+                    attempt.dump_object(value, self._file, self.persistent_id, subclassed)
+                finally:
+                    if subclassed:  # A class lives until a collection, and this holds the storages.
+                        type(self).persistent_id = None  # type: ignore[assignment]
 
         return Pickler
 
@@ -120,26 +119,34 @@ class _Attempt:
         else:
             self._headers.append(buffer.getvalue())
 
-    def dump_object(self, value: Any, file: Any, persistent_id: PersistentId) -> None:
+    def dump_object(
+        self, value: Any, file: Any, persistent_id: PersistentId, subclassed: bool
+    ) -> None:
         buffer = io.BytesIO() if self._headers else file  # Without headers, torch's own buffer.
-        watch = self._watch(persistent_id)
-        new_pickler(self.module.Pickler, buffer, self.protocol, watch, self.relabel).dump(value)
-        self._label(buffer)
+        kind = picklers.subclass(self.module.Pickler, self.native, subclassed)
+        pickler = picklers.build(kind, buffer, self.protocol, self._watch(persistent_id))
+        is_modern = self.relabel and picklers.use_modern_names(pickler, buffer)
+        pickler.dump(value)
+        self.relabelled = self._label(buffer, is_modern)
         self.written = True
         if buffer is not file:
             file.write(b"".join(self._headers))
             file.write(buffer.getvalue())
 
-    def _label(self, buffer: io.BytesIO) -> None:
-        if self.relabel:
-            with buffer.getbuffer() as view:
+    def _label(self, buffer: io.BytesIO, is_modern: bool = False) -> bool:
+        """A pickler of the user's own may have written something else, which must stay as it is."""
+        with buffer.getbuffer() as view:
+            fits = self.relabel and bytes(view[:2]) == b"\x80\x02"
+            if fits and (is_modern or not picklers.PYTHON_2_NAME.search(view)):
                 view[1] = 5
+                return True
+        return False
 
     def _watch(self, persistent_id: PersistentId) -> PersistentId:
         """The pickler shows every object to `persistent_id` first, so sizes are measured there."""
         measure = (_Total() if self.relabel else _Largest(self.protocol)).measure
         stop_at_opaque = self.stop_at_opaque
-        sized = {str, bytes, bytearray, array.array, ndarray_type()}
+        sized = {str, bytes, bytearray, array.array, picklers.ndarray_type()}
 
         def watch(value: Any) -> Any:
             kind = type(value)

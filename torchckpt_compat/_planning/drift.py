@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
+from .._containers import looks_integer
 from .._engine.record import Releases
 from .template import Kind, Node
 
@@ -16,8 +17,8 @@ DROP = object()  # The key is removed.
 class Drift(NamedTuple):
     name: str
     beside: str  # A key that tells whose state this is.
-    releases: Releases  # Where the key exists.
     default: Any = KEEP  # What `Optimizer.load_state_dict` gives a group that lacks the key.
+    releases: Releases = Releases()  # Where a scheduler has the key, for `inspect` to tell.
 
 
 def _since(minor: int) -> Releases:
@@ -30,31 +31,31 @@ def _before(minor: int) -> Releases:
 
 # tests/test_drift_table.py names the rows that a new torch needs.
 GROUP_KEYS = (
-    Drift("capturable", "lambd", _since(3), False),  # ASGD
-    Drift("capturable", "rho", _since(4), False),  # Adadelta
-    Drift("capturable", "centered", _since(4), False),  # RMSprop
-    Drift("capturable", "etas", _since(4), False),  # Rprop
-    Drift("capturable", "betas", _since(3), False),  # Adamax, RAdam
-    Drift("decoupled_weight_decay", "amsgrad", _since(7), False),  # Adam; AdamW resets it to True
-    Drift("decoupled_weight_decay", "betas", _since(2), False),  # RAdam
-    Drift("fused", "nesterov", _since(3), False),  # SGD
-    Drift("fused", "lr_decay", _since(4), None),  # Adagrad
-    Drift("maximize", "max_iter", _since(14), False),  # LBFGS
-    Drift("maximize", "betas", _since(4), False),  # NAdam, RAdam
-    Drift("base_momentum", "initial_lr", _since(3)),  # CyclicLR
-    Drift("max_momentum", "initial_lr", _since(3)),
+    Drift("capturable", "lambd", False),  # ASGD
+    Drift("capturable", "rho", False),  # Adadelta
+    Drift("capturable", "centered", False),  # RMSprop
+    Drift("capturable", "etas", False),  # Rprop
+    Drift("capturable", "betas", False),  # Adamax, RAdam
+    Drift("decoupled_weight_decay", "amsgrad", False),  # Adam; AdamW resets it to True
+    Drift("decoupled_weight_decay", "betas", False),  # RAdam
+    Drift("fused", "nesterov", False),  # SGD
+    Drift("fused", "lr_decay", None),  # Adagrad
+    Drift("maximize", "max_iter", False),  # LBFGS
+    Drift("maximize", "betas", False),  # NAdam, RAdam
+    Drift("base_momentum", "initial_lr"),  # CyclicLR
+    Drift("max_momentum", "initial_lr"),
 )
 SCHEDULER_KEYS = (
-    Drift("verbose", "base_lrs", _before(7)),
-    Drift("verbose", "min_lrs", _before(7)),  # ReduceLROnPlateau
-    Drift("default_min_lr", "min_lrs", _since(6)),
-    Drift("_last_lr", "min_lrs", _since(2)),
-    Drift("_is_initial", "base_lrs", _since(8)),
-    Drift("use_beta1", "max_lrs", _since(3)),  # CyclicLR
-    Drift("anneal_func", "total_steps", _before(4)),  # OneCycleLR
-    Drift("_anneal_func_type", "total_steps", _since(4)),
-    Drift("anneal_func", "anneal_epochs", _before(10)),  # SWALR
-    Drift("_anneal_strategy", "anneal_epochs", _since(10)),
+    Drift("verbose", "base_lrs", releases=_before(7)),
+    Drift("verbose", "min_lrs", releases=_before(7)),  # ReduceLROnPlateau
+    Drift("default_min_lr", "min_lrs", releases=_since(6)),
+    Drift("_last_lr", "min_lrs", releases=_since(2)),
+    Drift("_is_initial", "base_lrs", releases=_since(8)),
+    Drift("use_beta1", "max_lrs", releases=_since(3)),  # CyclicLR
+    Drift("anneal_func", "total_steps", releases=_before(4)),  # OneCycleLR
+    Drift("_anneal_func_type", "total_steps", releases=_since(4)),
+    Drift("anneal_func", "anneal_epochs", releases=_before(10)),  # SWALR
+    Drift("_anneal_strategy", "anneal_epochs", releases=_since(10)),
 )
 _FLAT = "param_groups."  # As in `param_groups.layer.weight.lr`, from flatten_optimizer_state_dict.
 
@@ -115,12 +116,6 @@ def restore_key_types(state: Any) -> None:
         epochs = {int(key) if looks_integer(key) else key: n for key, n in milestones.items()}
         if epochs != milestones:
             state["milestones"] = Counter(epochs)
-
-
-def looks_integer(key: object) -> bool:
-    if type(key) is not str or len(key) > 20 or not key.isascii():
-        return False
-    return key.removeprefix("-").isdigit() and str(int(key)) == key
 
 
 def _first(table: tuple[Drift, ...], name: str, prefix: str, names: Container[str]) -> Drift | None:

@@ -5,48 +5,68 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .template import Node, Path, Template, flat
+from .template import Kind, Node, Path, Template, flat
 
 
 class Edits:
-    def __init__(self) -> None:
-        self.taken: set[Node] = set()  # Renamed or removed: the template no longer speaks for it.
-        self.touched: set[Node] = set()  # Taken, or above a node that is.
-        self.added: dict[str, tuple[Any, Node | None]] = {}  # With the node that it fills.
-        self.renamed: dict[Node, str] = {}
-
-    @classmethod
-    def between(
-        cls,
+    def __init__(
+        self,
         template: Template,
         before: Mapping[str, tuple[Any, Path | None]],
         entries: Mapping[str, Any],
         paths: Mapping[str, Path],
-    ) -> Edits:
-        """Compares the planner's flat entries and paths with what torch set up."""
-        edits, same = cls(), set()
+    ) -> None:
+        """Compares the planner's flat entries and paths with those that torch set up."""
+        self.unchanged: dict[str, Any] = {}  # The entries that the template still speaks for.
+        self.taken: set[Node] = set()  # Renamed or removed.
+        self.added: dict[str, tuple[Any, Node | None]] = {}  # With the node that it fills.
+        self.renamed: dict[Node, str] = {}
+        self._template, self._before = template, before
         for key, (value, path) in before.items():
-            node = template.node(key)
-            if node is None:
-                continue
-            now = entries.get(key, edits)
-            if (now is value or now is node.value) and paths.get(key) == path:
-                same.add(key)
-            else:
-                edits._take(node)
+            if (node := template.node(key)) is not None:
+                now = entries.get(key, self)
+                if (now is value or now is node.value) and paths.get(key) == path:
+                    self.unchanged[key] = value
+                else:
+                    self.taken.add(node)
         for key, value in entries.items():
-            if key not in same:
+            if key not in self.unchanged:
                 node = template.node(flat(paths[key])) if key in paths else None
-                edits.added[key] = value, node
+                self.added[key] = value, node
                 if node is not None:
-                    edits.renamed[node] = key
-        if edits.taken:
-            edits._take_empty_neighbours(template.root)
-        return edits
+                    self.renamed[node] = key
+        if self.renamed:
+            self._follow_moves(template.root)
+        self.touched = {part for node in self.taken for part in (node, *node.above())}
+        if self.taken:
+            self._take_empty_neighbours(template.root)
 
-    def _take(self, node: Node) -> None:
-        self.taken.add(node)
-        self.touched.update((node, *node.above()))
+    def _follow_moves(self, parent: Node) -> None:
+        """A container whose keys all got one new prefix is the same container, saved elsewhere."""
+        for node in parent.children.values():
+            parts = [part for part in node.walk() if self._is_entry(part)]
+            if node.is_leaf or self.taken.isdisjoint(parts):
+                continue
+            prefixes = {self._new_prefix(node, part) for part in parts}
+            if len(prefixes) == 1 and (prefix := prefixes.pop()):
+                for part in parts:
+                    self.taken.discard(part)
+                    key = self.renamed.pop(part)
+                    self.unchanged[key] = self.added.pop(key)[0]
+                self._template.move(node, prefix)
+            elif node.has_tensor and node.kind is Kind.DICT:  # Any other may be one saved item.
+                self._follow_moves(node)
+
+    def _is_entry(self, node: Node) -> bool:
+        return node.key in self._before and self._template.node(node.key) is node
+
+    def _new_prefix(self, top: Node, part: Node) -> str | None:
+        key, rest = self.renamed.get(part), part.key[len(top.key) :]
+        if key is None or part not in self.taken or not key.endswith(rest):
+            return None
+        prefix = key[: len(key) - len(rest)]
+        is_free = self._template.node(prefix) is None
+        return prefix if is_free and self.added[key][0] is self._before[part.key][0] else None
 
     def _take_empty_neighbours(self, node: Node) -> bool:
         """An empty dict has no flat key to remove, so it goes when all around it have gone.

@@ -28,20 +28,23 @@ class MissingKeyError(RuntimeError, KeyError):
     __str__ = RuntimeError.__str__
 
 
-def missing_keys_error(
-    keys: Sequence[str], saved: Saved | None = None, template: Template | None = None
-) -> Exception:
-    lines = [f"Missing key in checkpoint state_dict: {show(keys[0])}."]
-    if len(keys) > 1:
-        lines.append(f"{len(keys):,} keys are missing: {listing(keys, _LISTED)}")
-    if saved is not None and template is not None:
-        lines += itertools.islice(_causes(str(keys[0]), saved, template), 1)
-        if nearest := _nearest(str(keys[0]), saved, template):
-            lines.append(f"The nearest saved keys: {listing(nearest)}")
+def missing_keys_error(keys: Sequence[str], saved: Saved, template: Template) -> Exception:
+    lines = [f"{len(keys):,} keys are missing: {listing(keys, _LISTED)}"] if len(keys) > 1 else []
+    lines += itertools.islice(_causes(str(keys[0]), saved, template), 1)
+    if nearest := _nearest(str(keys[0]), saved, template):
+        lines.append(f"The nearest saved keys: {listing(nearest)}")
+    return _missing(keys[0], lines)
+
+
+def missing_inside_error(holder: str, rest: str) -> Exception:
+    line = f"It is not in the item {show(holder)}. That showed only once the item was read, so "
+    return _missing(f"{holder}.{rest}", [line + "other parts of the template are already loaded."])
+
+
+def _missing(key: str, lines: list[str]) -> Exception:
     planner = sys.modules["torch.distributed.checkpoint"].DefaultLoadPlanner
-    return (RuntimeError if hasattr(planner(), "allow_partial_load") else MissingKeyError)(
-        "\n".join(lines)
-    )
+    kind = RuntimeError if hasattr(planner(), "allow_partial_load") else MissingKeyError
+    return kind("\n".join([f"Missing key in checkpoint state_dict: {show(key)}.", *lines]))
 
 
 def shapes_message(mismatches: Sequence[tuple[str, Any, Any]]) -> str:
@@ -61,9 +64,11 @@ def _causes(key: str, saved: Saved, template: Template) -> Iterator[str]:
         if _without_wrappers(name) == bare:
             yield _wrapper_cause(key, name)
     if holder := saved.pickle_above(key):
+        why = "as torch 2.3 did with a container without tensors"
         yield (
-            f"The checkpoint holds {show(holder)} as one item. Torch 2.3 and earlier did that for "
-            "a container without tensors. To take it whole, wrap it in torchckpt_compat.opaque()."
+            f"The checkpoint holds {show(holder)} as one item, "
+            f"{why if saved.maybe_legacy else 'such as None or an opaque value'}. "
+            "To take it as saved, wrap it in torchckpt_compat.opaque()."
         )
     for name in names:
         if name.startswith(f"{key}."):

@@ -10,21 +10,26 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from .._containers import ABSENT
 from .._errors import warn
 from .._opaque import without_opaque
 from .._tensors import is_a
 from .._text import listing
 from . import drift, explain, ranks, recipes
 from .edits import Edits
-from .match import Match, Matcher, Rules
+from .match import Matcher
+from .outcome import Match, Rules
 from .saved import Saved
 from .template import Node, Template
+from .template import flat as flat_key
 
 _ATTRIBUTE = "_torchckpt_compat_load"
 _SHAPE_HOOKS = ("create_local_plan", "resolve_tensor", "lookup_tensor", "transform_tensor")
@@ -33,13 +38,18 @@ Report = Callable[[str, list[str]], None]  # A rule's name, and the keys that it
 
 def overrides(planner: Any, *methods: str) -> bool:
     """Whether a subclass of `DefaultLoadPlanner`, or the object itself, replaces one of them."""
+    default = sys.modules["torch.distributed.checkpoint.default_planner"].DefaultLoadPlanner
+    if not isinstance(planner, default):
+        return True
     kinds = type(planner).__mro__
-    names = [
-        kind.__name__ == "DefaultLoadPlanner" and kind.__module__.startswith("torch.")
-        for kind in kinds
-    ]
-    layers = (planner, *kinds[: names.index(True)]) if any(names) else None
-    return layers is None or any(method in vars(layer) for layer in layers for method in methods)
+    found = (
+        vars(layer).get(m) for layer in (planner, *kinds[: kinds.index(default)]) for m in methods
+    )
+    return any(method is not None and type(method) is not _Hook for method in found)
+
+
+class _Hook(functools.partial[Any]):
+    pass
 
 
 class Load:
@@ -53,7 +63,7 @@ class Load:
         self._listed: list[str] = []
         self._note: ranks.Note | None = None
         self._loaded = recipes.Loaded()
-        self._pending: set[str] = set()
+        self._pending: Counter[str] = Counter()  # Items that the assembly waits for.
         self._lock = threading.Lock()
 
     @staticmethod
@@ -80,6 +90,7 @@ class Load:
             planner.state_dict = self.state
         setattr(planner, _ATTRIBUTE, self)
         self._hook("set_up_planner", self._start_again)
+        self._hook("create_local_plan", self._create_local_plan)
         self._hook("create_global_plan", self._create_global_plan)
         self._hook("finish_plan", self._finish_plan)
 
@@ -93,7 +104,7 @@ class Load:
             planner.mappings.pop(key, None)
         self.saved = Saved(planner.metadata)
         partial = bool(getattr(planner, "allow_partial_load", False))
-        edits = Edits.between(self.template, self._before, planner.state_dict, planner.mappings)
+        edits = Edits(self.template, self._before, planner.state_dict, planner.mappings)
         match = self._compare(dataclasses.replace(self.rules, partial=partial), edits)
         if match.missing and not partial:
             raise explain.missing_keys_error(match.missing, self.saved, self.template)
@@ -114,7 +125,7 @@ class Load:
             planner.state_dict.update((key, match.reads[key]) for key in self._listed)
             planner.mappings.update((key, self.saved.path(key)) for key in self._listed)
         self._note = ranks.note(match, (node.key for node in edits.taken), partial)
-        return ranks.wrap(plan, self._note) if self._note else plan
+        return plan
 
     def release(self) -> None:
         for name, previous in self._hooked.items():
@@ -131,11 +142,11 @@ class Load:
 
     def _compare(self, rules: Rules, edits: Edits) -> Match:
         planner = self.planner
-        entries = {key: value for key, (value, _) in self._before.items()}
+        entries = edits.unchanged
         if rules.structure and not overrides(planner, "resolve_tensor"):
             # Torch 2.1 and 2.4 would "fill" a meta tensor, and leave it without data.
             entries.update({k: _materialised(v) for k, v in entries.items() if _is_meta(v)})
-        matcher = Matcher(self.template, self.saved, rules, entries, edits)
+        matcher = Matcher(self.template, self.saved, rules, edits)
         if not planner.flatten_state_dict:
             return matcher.top_level_only(direct=planner.state_dict is self.state)
         if rules.structure and is_a(planner, "_EmptyStateDictLoadPlanner") and not edits.taken:
@@ -155,11 +166,15 @@ class Load:
 
     def _hook(self, name: str, step: Callable[..., Any]) -> None:
         self._hooked[name] = vars(self.planner).get(name)
-        setattr(self.planner, name, functools.partial(step, getattr(self.planner, name)))
+        setattr(self.planner, name, _Hook(step, getattr(self.planner, name)))
 
     def _start_again(self, set_up_planner: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self.release()
         set_up_planner(*args, **kwargs)
+
+    def _create_local_plan(self, create: Callable[..., Any]) -> Any:
+        plan = create()
+        return ranks.wrap(dataclasses.replace(plan), self._note) if self._note else plan
 
     def _create_global_plan(self, create: Callable[..., Any], global_plan: list[Any]) -> Any:
         notes = [ranks.unwrap(plan) for plan in global_plan]
@@ -184,14 +199,25 @@ class Load:
         finally:
             self.release()
         if self.match is not None:
-            items = (item for item in plan.items if item.type.name == "BYTE_IO")
-            self._pending = self.match.staged.intersection(item.dest_index.fqn for item in items)
-            if self._pending:
-                self._hook("load_bytes", self._load_bytes)
-                self._hook("set_up_planner", self._start_again)
-            else:
-                self._assemble(self.match)
+            self._wait_for(plan.items, self.match)
         return plan
+
+    def _wait_for(self, items: list[Any], match: Match) -> None:
+        staged = [item for item in items if item.dest_index.fqn in match.staged]
+        read = {item.dest_index.fqn for item in staged}
+        for key in match.fresh - read:  # A subclass took it out of the plan, so it holds no data.
+            if match.reads[key].numel():
+                self._loaded.values.pop(key, None)
+        # Such a planner may read into a tensor of its own, and put that in our tensor's place.
+        commits = match.fresh if overrides(self.planner, "commit_tensor") else set()
+        keys = (item.dest_index.fqn for item in staged)
+        self._pending = Counter(key for key in keys if key in commits or self.saved.is_pickle(key))
+        if not self._pending:
+            return self._assemble(match)
+        self._hook("set_up_planner", self._start_again)
+        self._hook("load_bytes", self._load_bytes)
+        if commits:
+            self._hook("commit_tensor", self._commit_tensor)
 
     def _allocate(self, dropped: set[str]) -> None:
         """Gives every tensor that will be read its memory, and meta tensors their stand-ins."""
@@ -205,7 +231,7 @@ class Load:
         metas = [node for node in self.template.leaves.values() if _is_meta(node.value)]
         filled = {id(value) for value in reads.values()} if metas else set()
         for node in metas:
-            value = self._before.get(node.key, (None,))[0]
+            value = self._before.get(flat_key(node.path), (None,))[0]
             value = value if id(value) in filled else reads.get(node.key)
             if isinstance(value, torch.Tensor) and not value.is_meta:
                 _put(node, value)
@@ -223,23 +249,33 @@ class Load:
                 load_bytes(read_item, value)
             finally:
                 planner.mappings[key] = path
-                item = self.state.pop(_ATTRIBUTE, recipes.ABSENT)
-            self._loaded.values[key] = (
-                item if planner.flatten_state_dict else planner.state_dict[key]
-            )
-            self._pending.discard(key)
-            if not self._pending:
-                self.release()
-                self._assemble(self.match)
+                item = self.state.pop(_ATTRIBUTE, ABSENT)
+            self._received(key, item if planner.flatten_state_dict else planner.state_dict[key])
+
+    def _commit_tensor(self, commit: Callable[..., None], read_item: Any, tensor: Any) -> None:
+        commit(read_item, tensor)
+        key = read_item.dest_index.fqn
+        with self._lock:
+            if key in self._pending:
+                self._received(key, self.planner.state_dict[key])
+
+    def _received(self, key: str, value: Any) -> None:
+        self._loaded.values[key] = value
+        self._pending[key] -= 1
+        if not self._pending[key]:
+            del self._pending[key]
+        if not self._pending and self.match is not None:
+            self.release()
+            self._assemble(self.match)
 
     def _assemble(self, match: Match) -> None:
+        values = [(node, recipe.make(self._loaded)) for node, recipe in match.writes]
         for node in self.template.holds_opaque:
             if node.parent is not None and _get(node) is node.value:
                 _put(node, without_opaque(node.value))
         parents: dict[Node, None] = {}
-        for node, recipe in match.writes:
-            value = recipe.make(self._loaded)
-            if value is not recipes.ABSENT:
+        for node, value in values:
+            if value is not ABSENT:
                 _put(node, value)
                 if node.parent is not None and isinstance(node.parent.value, dict):
                     parents[node.parent] = None
@@ -250,9 +286,9 @@ class Load:
         if match.sites and self._loaded.unsure:
             keys = [key for key, _ in self._loaded.unsure.values()]
             warn(
-                f"The keys of {listing(keys)} look like integers, and were restored as strings: "
-                "this checkpoint does not say which they were. To keep key types, save that state "
-                "with torchckpt_compat.opaque()."
+                f"The keys of {listing(keys)} look like numbers or other literals, and were "
+                "restored as strings: this checkpoint does not say which they were. To keep key "
+                "types, save that state with torchckpt_compat.opaque()."
             )
 
 

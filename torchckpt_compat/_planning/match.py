@@ -2,66 +2,28 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._opaque import without_opaque
 from .._tensors import is_sharded
 from . import drift, recipes
 from .edits import Edits
+from .outcome import Match, Rules
 from .recipes import Recipe
 from .saved import Place, Saved
-from .template import Kind, Node, Path, Template
+from .sites import SiteSource
+from .template import Kind, Node, Template
 from .whole import Everything, Rebuilder
 
 _OPEN = (list, type(None))
 
 
-@dataclass(frozen=True)
-class Rules:
-    legacy: bool  # Containers that torch 2.3 saved as one item.
-    structure: bool  # Lists, empty dicts, None, opaque and key types.
-    drift: bool
-    partial: bool = False
-
-
-@dataclass
-class Site:
-    """A value that is restored whole."""
-
-    key: str
-    was_empty: bool
-    extras: list[str] = field(default_factory=list)  # Saved keys that the template does not name.
-
-
-@dataclass
-class Match:
-    reads: dict[str, Any] = field(default_factory=dict)  # Flat key -> its destination.
-    fresh: set[str] = field(default_factory=set)  # Tensors that have yet to be allocated.
-    staged: set[str] = field(default_factory=set)  # Items that go to a recipe.
-    writes: list[tuple[Node, Recipe]] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    sites: list[Site] = field(default_factory=list)
-    namespaces: list[Path] = field(default_factory=list)  # Tensor-free, with unread keys.
-    changed: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # By rule.
-
-
 class Matcher:
-    def __init__(
-        self,
-        template: Template,
-        saved: Saved,
-        rules: Rules,
-        entries: Mapping[str, Any],
-        edits: Edits,
-    ) -> None:
-        """`entries` is the template as this torch flattened it."""
-        self.template, self.saved, self.rules = template, saved, rules
-        self.entries, self.edits = entries, edits
+    def __init__(self, template: Template, saved: Saved, rules: Rules, edits: Edits) -> None:
+        self.template, self.saved, self.rules, self.edits = template, saved, rules, edits
+        self.entries = edits.unchanged  # The template as this torch flattened it.
         self.match = Match()
         self._unnamed = saved.items.keys() - template.leaves.keys() - edits.added.keys()
         self._plain_dicts: list[Node] = []
@@ -71,7 +33,9 @@ class Matcher:
             self._visit(child)
         self._visit_added()
         if self.rules.structure and not self._unnamed <= self.match.reads.keys():
-            self.match.namespaces = [node.path for node in self._plain_dicts if self._unread(node)]
+            self.match.namespaces = [
+                node.saved_path for node in self._plain_dicts if self._unread(node)
+            ]
         return self.match
 
     def top_level_only(self, direct: bool) -> Match:
@@ -89,7 +53,7 @@ class Matcher:
     def everything(self, wanted: Callable[[str], bool]) -> Match:
         """For the planner that consolidates a checkpoint, whose template torch made up."""
         for key in filter(wanted, self.saved.items):
-            self._stage(key, self.template.leaves.get(key))
+            self.stage(key, self.template.leaves.get(key))
         recipe = Rebuilder(self.saved, Everything(self.match.reads.__contains__))
         if built := recipe.recipe(self.saved.root, ""):
             self.match.writes.append((self.template.root, built))
@@ -146,7 +110,7 @@ class Matcher:
         elif exact:
             self.match.reads[key] = node.value
         else:
-            self._write(node, self._stage(key, None), "structure")
+            self._write(node, self.stage(key, None), "structure")
 
     def _absent(self, key: str, node: Node | None) -> None:
         if node is None:
@@ -204,7 +168,7 @@ class Matcher:
         self._write(node, recipe, "legacy")
 
     def _inside(self, key: str, rest: str | None, node: Node) -> recipes.Inside:
-        self._stage(key, None)
+        self.stage(key, None)
         for leaf in list(node.leaves()):
             if leaf.kind is Kind.OPAQUE and (leaf is node or leaf not in self.edits.taken):
                 inner = self.template.opened(leaf)
@@ -218,14 +182,14 @@ class Matcher:
             return False
         if self.saved.is_pickle(key) and not node.is_leaf and not self._may_be_one_item(node):
             return False
-        place = self.saved.find(node.path if key == node.key else (key,))
+        place = self.saved.find(node.saved_path if key == node.key else (key,))
         if place is None or (not node.is_leaf and place.item in self.template.leaves):
             return False
         if node.children and self._is_as_saved(node, place):
             return False
         lenient = node.kind is Kind.OPAQUE
         guide = self.template.opened(node) if lenient else node
-        source = _SiteSource(self, guide, lenient)
+        source = SiteSource(self, guide, lenient)
         recipe = Rebuilder(self.saved, source).recipe(place, key, guide)
         if recipe is None:
             return False
@@ -251,7 +215,7 @@ class Matcher:
     def _unread(self, node: Node) -> bool:
         if not any(leaf.key in self.match.reads for leaf in node.leaves()):
             return False
-        place = self.saved.find(node.path)
+        place = self.saved.find(node.saved_path)
         keys = place.items() if place else ()
         return any(key in self._unnamed and key not in self.match.reads for key in keys)
 
@@ -260,7 +224,7 @@ class Matcher:
         if rule is not None:
             self.match.changed[rule].append(node.key)
 
-    def _stage(self, key: str, node: Node | None) -> recipes.Item:
+    def stage(self, key: str, node: Node | None) -> recipes.Item:
         self.match.staged.add(key)
         if not self.saved.is_tensor(key):
             self.match.reads[key] = None
@@ -283,61 +247,3 @@ class Matcher:
 
 def _is_first_without_tensors(node: Node) -> bool:
     return node.parent is not None and (node.parent.has_tensor or node.parent.parent is None)
-
-
-class _SiteSource:
-    """Decides about the items of one value that is restored whole."""
-
-    def __init__(self, matcher: Matcher, guide: Node, lenient: bool) -> None:
-        self._matcher, self._lenient = matcher, lenient
-        self._own = {leaf.key: leaf for leaf in guide.leaves()}
-        self.site = Site(guide.key, was_empty=guide.is_leaf or not self._own)
-        self.reshaped = lenient
-        items = matcher.saved.items
-        # A partial load keeps a list's tensors that the checkpoint lacks, as stock torch does.
-        self._keep = (
-            matcher.rules.partial
-            and not lenient
-            and any(leaf.has_tensor and leaf.key not in items for leaf in self._own.values())
-        )
-
-    def item(self, key: str, guide: Node | None) -> Recipe | None:
-        matcher, own = self._matcher, self._own.get(key)
-        named_elsewhere = key in matcher.template.leaves or key in matcher.edits.added
-        if own is None and named_elsewhere and key != self.site.key and guide is None:
-            return None
-        if own is not None and own.kind is Kind.OPAQUE:
-            own = matcher.template.opened(own)
-        if matcher.saved.is_tensor(key) and own is not None and own.kind is Kind.TENSOR:
-            other_shape = self._lenient and own.value.shape != matcher.saved.items[key].size
-            own = None if other_shape else own
-        recipe = matcher._stage(key, own)
-        if own is None or key in matcher.match.fresh:
-            self.site.extras.append(key)
-            self.reshaped = True
-        guide = own or guide
-        if guide is not None and guide.has_tensor and matcher.saved.is_pickle(key):
-            return recipes.Inside(key, None, guide, ())
-        return recipe
-
-    def unsaved(self, guide: Node) -> Recipe | None:
-        matcher = self._matcher
-        if not guide.leaves_a_trace:
-            return None if matcher.saved.record else recipes.Fixed(guide.value)
-        if guide.is_leaf and guide.key in matcher.saved.items:  # Saved with another nesting.
-            return self.item(guide.key, guide)
-        outcome = matcher.drifted(guide)
-        if outcome is not None and not matcher.rules.drift:
-            matcher.match.missing.append(guide.key)
-        elif outcome is not None:
-            matcher.match.changed["drift"].append(guide.key)
-            if outcome is not drift.KEEP:
-                return None if outcome is drift.DROP else recipes.Fixed(outcome[0])
-        elif not self._keeps(guide):
-            self.reshaped = True
-            return None
-        return recipes.Fixed(without_opaque(guide.value))
-
-    def _keeps(self, guide: Node) -> bool:
-        in_group = guide.parent is not None and drift.is_group(guide.parent)
-        return self._keep or (self._matcher.rules.partial and in_group)

@@ -8,7 +8,7 @@ from typing import Any
 from .._errors import UnreadKeysWarning, warn
 from .._text import count, listing, show
 from . import drift
-from .match import Match
+from .outcome import Match, Site
 from .saved import Saved
 
 _TAG = "torchckpt_compat"
@@ -31,7 +31,7 @@ def unwrap(plan: Any) -> Any:
 
 def note(match: Match, skipped: Iterable[str], partial: bool) -> Note | None:
     """What a rank tells the coordinator, if anything."""
-    sites = [(site.key, site.was_empty, site.extras) for site in match.sites if site.extras]
+    sites = [vars(site) for site in match.sites if site.extras]
     if not sites and not match.namespaces:
         return None
     return {
@@ -48,39 +48,41 @@ def settle(
     """For each rank, the extra keys that it must not read after all."""
     named: set[str] = set()
     for plan, own in zip(plans, notes):
-        extras = {key for _, _, keys in (own["sites"] if own else ()) for key in keys}
+        extras = {key for site in (own["sites"] if own else ()) for key in site["extras"]}
         named.update({item.storage_index.fqn for item in plan.items} - extras)
-    dropped = [decide(own, named, saved) if own else set() for own in notes]
+    dropped: list[set[str]] = [set() for _ in notes]
+    for keys, own in zip(dropped, notes):
+        for site in own["sites"] if own else ():
+            keys.update(_left_out(Site(**site), named, saved, bool(own and own["partial"])))
 
     read = set(named)
     for own in filter(None, notes):
-        read.update(own["skipped"], *(keys for _, _, keys in own["sites"]))
+        read.update(own["skipped"], *(site["extras"] for site in own["sites"]))
     paths = dict.fromkeys(path for own in filter(None, notes) for path in own["namespaces"])
     _warn_about_unread(paths, read, saved, drifted_keys)
     return dropped
 
 
-def decide(own: Note, named: set[str], saved: Saved) -> set[str]:
-    dropped: set[str] = set()
-    for key, was_empty, extras in own["sites"]:
-        theirs = [extra for extra in extras if extra in named]
-        if was_empty and any(map(saved.is_tensor, theirs)) and extras != [key]:
-            dropped.update(extras)  # As on a pipeline stage that has no part of this module.
-            continue
-        mine = [extra for extra in extras if was_empty or extra not in named]
-        dropped.update(set(extras).difference(mine))
-        if sharded := [extra for extra in mine if saved.is_sharded(extra)]:
-            message = (
-                f"The template has no tensor for {listing(sharded)}, which the checkpoint holds "
-                f"in shards. Filling {show(key)} would build each one whole on every rank. Take "
-                "the template from torch.distributed.checkpoint.state_dict.get_state_dict, which "
-                "creates the sharded tensors."
-            )
-            if not own["partial"]:
-                raise RuntimeError(message)
-            warn(f"{message} It was left as it is.")
-            dropped.update(extras)
-    return dropped
+def _left_out(site: Site, named: set[str], saved: Saved, partial: bool) -> set[str]:
+    """`named` holds the keys that some rank's template names."""
+    theirs = {key for key in site.extras if key in named}
+    if site.was_empty and any(map(saved.is_tensor, theirs)) and site.extras != [site.key]:
+        return set(site.extras)  # As on a pipeline stage that has no part of this module.
+    dropped = set() if site.was_empty else theirs
+    sharded = [key for key in site.extras if key not in dropped and saved.is_sharded(key)]
+    if not sharded:
+        return dropped
+    message = (
+        f"The template has no tensor for {listing(sharded)}, which the checkpoint holds in "
+        f"shards. Filling {show(site.key)} would build each one whole on every rank. Take the "
+        "template from torch.distributed.checkpoint.state_dict.get_state_dict, which creates "
+        "the sharded tensors."
+    )
+    is_selection = set(site.optional).issuperset(sharded)
+    if not (partial or is_selection):
+        raise RuntimeError(message)
+    warn(f"{message} They are not loaded.")
+    return dropped.union(site.optional if is_selection else site.extras)
 
 
 def _warn_about_unread(

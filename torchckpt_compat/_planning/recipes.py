@@ -9,12 +9,13 @@ from typing import Any, Protocol
 
 import torch
 
+from .._containers import ABSENT, look_up
+from .._errors import warn
 from .._tensors import is_sharded
+from .._text import show
 from . import drift
-from .explain import missing_keys_error
+from .explain import missing_inside_error
 from .template import Kind, Node
-
-ABSENT: Any = object()
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Loaded:
     values: dict[str, Any] = field(default_factory=dict)
     # Dicts that got keys such as "0", which may have been integers. By `id()`.
     unsure: dict[int, tuple[str, object]] = field(default_factory=dict)
+    filled: set[int] = field(default_factory=set)  # Tensors of the template, by `id()`.
 
 
 class Recipe(Protocol):
@@ -63,6 +65,8 @@ class Dict:
     empty: Any
     entries: list[tuple[Any, Recipe]]
     untyped: bool  # Some names are strings only because their type was not saved.
+    # The template's own dict. Its keys get their values too, for whoever holds it.
+    mirror: Any = None
 
     def make(self, loaded: Loaded) -> Any:
         for name, recipe in self.entries:
@@ -73,6 +77,9 @@ class Dict:
         if self.untyped:
             loaded.unsure[id(self.empty)] = self.key, self.empty
         restore_key_types(self.empty, loaded)
+        for name in list(self.mirror or ()):
+            if name in self.empty:
+                self.mirror[name] = self.empty[name]
         return self.empty
 
 
@@ -83,6 +90,10 @@ class List:
 
     def make(self, loaded: Loaded) -> Any:
         values = [ABSENT if recipe is None else recipe.make(loaded) for recipe in self.entries]
+        for index, recipe in enumerate(self.entries):
+            if recipe is not None and values[index] is ABSENT:  # It belongs to another rank.
+                del values[index:]
+                break
         while values and values[-1] is ABSENT:
             values.pop()
         return self.kind({} if value is ABSENT else value for value in values) or ABSENT
@@ -120,14 +131,18 @@ class Inside:
     def make(self, loaded: Loaded) -> Any:
         value = loaded.values.get(self.key, ABSENT)
         if value is not ABSENT and self.rest is not None:
-            value = _look_up(value, self.rest)
+            value = look_up(value, self.rest)
             if value is ABSENT and self.required:
-                raise missing_keys_error([f"{self.key}.{self.rest}"])
-        return ABSENT if value is ABSENT else self._blend(self.node, value, self.write_through)
+                raise missing_inside_error(self.key, self.rest)
+        if self.write_through and isinstance(value, Mapping):
+            _check_rank(self.node, value)
+        return (
+            ABSENT if value is ABSENT else self._blend(self.node, value, self.write_through, loaded)
+        )
 
-    def _blend(self, node: Node, value: Any, write_through: bool) -> Any:
+    def _blend(self, node: Node, value: Any, write_through: bool, loaded: Loaded) -> Any:
         if node.kind is Kind.TENSOR:
-            return _filled(node.value, value)
+            return _filled(node.value, value, loaded.filled)
         if not node.children or not isinstance(value, (dict, list)):
             return value
         write_through = write_through and isinstance(node.value, dict) and isinstance(value, dict)
@@ -140,7 +155,7 @@ class Inside:
             if child in self.kept:
                 new = child.value
             elif text in names:
-                new = self._blend(child, value[names[text]], write_through)
+                new = self._blend(child, value[names[text]], write_through, loaded)
             else:
                 continue
             if write_through:  # As a flattened checkpoint would, for whoever holds the old dict.
@@ -159,31 +174,23 @@ def restore_key_types(state: Any, loaded: Loaded) -> None:
             loaded.unsure.pop(id(old), None)
 
 
-def _filled(tensor: Any, value: Any) -> Any:
-    fits = isinstance(value, torch.Tensor) and value.shape == tensor.shape
-    if not fits or tensor.is_meta or is_sharded(tensor) or value.layout != tensor.layout:
+def _check_rank(node: Node, saved: Mapping[Any, Any]) -> None:
+    is_foreign = saved and node.children and node.children.keys().isdisjoint(map(str, saved))
+    if is_foreign and torch.distributed.is_initialized() and torch.distributed.get_rank() > 0:
+        warn(
+            f"{show(node.key)} was saved as one item that has none of this rank's keys, so it now "
+            "holds rank 0's. Torch 2.3 did not write the plain values of other ranks."
+        )
+
+
+def _filled(tensor: Any, value: Any, filled: set[int]) -> Any:
+    """The template's tensor, if it can hold the saved one exactly."""
+    if not isinstance(value, torch.Tensor) or tensor.is_meta or is_sharded(tensor):
         return value
+    if (value.shape, value.dtype, value.layout) != (tensor.shape, tensor.dtype, tensor.layout):
+        return value
+    if id(tensor) in filled:
+        return tensor if torch.equal(tensor.cpu(), value.cpu()) else value
+    filled.add(id(tensor))
     tensor.detach().copy_(value.detach())
     return tensor
-
-
-def _look_up(value: Any, name: str) -> Any:
-    if not isinstance(value, (Mapping, list)):
-        return ABSENT
-    ends = [end for end, letter in enumerate(f"{name}.") if letter == "."]
-    for end in reversed(ends):
-        part = _child(value, name[:end])
-        found = part if end == len(name) else _look_up(part, name[end + 1 :])
-        if found is not ABSENT:
-            return found
-    return ABSENT
-
-
-def _child(value: Any, text: str) -> Any:
-    number = int(text) if drift.looks_integer(text) else None
-    if isinstance(value, list):
-        return value[number] if number is not None and 0 <= number < len(value) else ABSENT
-    for name in (text, text if number is None else number):
-        if name in value:
-            return value[name]
-    return next((part for name, part in value.items() if str(name) == text), ABSENT)

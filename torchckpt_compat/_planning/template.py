@@ -55,6 +55,11 @@ class Node:
             return ()
         return (*self.parent.path, self.name if self.parent.kind is Kind.LIST else str(self.name))
 
+    @property
+    def saved_path(self) -> Path:
+        path = self.path
+        return path if flat(path) == self.key else (self.key,)
+
     def walk(self) -> Iterator[Node]:
         pending = [self]
         while pending:
@@ -101,6 +106,16 @@ class Template:
         if node.parent is not None:
             node.parent.children[str(node.name)] = inner
         return self._build(inner, len(node.path))
+
+    def move(self, top: Node, key: str) -> None:
+        """Gives a container, and everything in it, flat keys under another prefix."""
+        length = len(top.key)
+        for node in top.walk():
+            index = self.leaves if node.is_leaf else self.containers
+            if index.get(node.key) is node:
+                del index[node.key]
+            node.key = key + node.key[length:]
+            index[node.key] = node
 
     def stand_in(self, tensor: Callable[[Any], Any], node: Node | None = None) -> Any:
         """A copy for torch's `set_up_planner`, which overwrites values that it does not know."""

@@ -1,0 +1,222 @@
+"""Whatever kills a save, the path holds wholly the old checkpoint or wholly the new one."""
+
+import errno
+import itertools
+import json
+import os
+import resource
+import signal
+import stat
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchckpt_compat as compat
+from torchckpt_compat._disk import atomic, commit
+from torchckpt_compat._disk.folders import write_folder
+from torchckpt_compat._disk.group import Group
+
+from helpers import ROOT, TORCH, run
+from scenarios import save
+
+fetch = compat.load_state_dict_from_disk
+WRITERS = {
+    "file": lambda state, path: compat.save_state_dict_to_disk(state, path, overwrite=True),
+    "safetensors": lambda state, path: compat.save_state_dict_to_disk(
+        state, path, True, "safetensors"
+    ),
+    "atomic_save": compat.patched("atomic_save")(lambda state, path: torch.save(state, path)),
+    "folder": lambda state, path: write_folder(state, str(path), True, Group()),
+}
+STEPS = ("fsync", "replace", "unlink", "mkdir", "rmdir", "open", "chmod")
+
+
+def state(step, size=3):
+    return {name: torch.full((size,), step) for name in "ab"}
+
+
+def step_in(path):
+    (step,) = {value for tensor in fetch(path).values() for value in tensor.tolist()}
+    return step
+
+
+def files_in(folder):
+    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*"))
+
+
+def killed(kind, moments, folder):
+    return json.loads(
+        run(sys.executable, ROOT / "tests" / "kill_saves.py", kind, moments, folder).stdout
+    )
+
+
+@pytest.mark.skipif(TORCH not in ((2, 4), (2, 13)), reason="slow, so it runs on two releases")
+@pytest.mark.parametrize("kind", ["file", "atomic_save", "folder"])
+def test_kill_9_at_100_moments(tmp_path, kind):
+    outcomes = killed(kind, 100, tmp_path)
+    assert set(outcomes) <= {"old", "new"}
+    assert outcomes["old"] > 0
+    left = [name for name in files_in(tmp_path) if not name.startswith("store-")]
+    assert len(left) == (4 if kind == "folder" else 1), left
+
+
+@pytest.mark.parametrize("dies", [False, True], ids=["fails", "dies"])
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_each_step_of_the_commit_in_turn(tmp_path, kind, dies):
+    def child(victim):
+        calls = itertools.count()
+
+        def failing(real):
+            def call(*args, **kwargs):
+                if next(calls) == victim:
+                    if dies:
+                        os._exit(1)
+                    raise OSError(errno.EIO, "injected")
+                return real(*args, **kwargs)
+
+            return call
+
+        for name in STEPS:
+            setattr(os, name, failing(getattr(os, name)))
+        WRITERS[kind](state(2), path)
+        return 0 if next(calls) > victim else 2
+
+    path, seen = tmp_path / "x", set()
+    for victim in itertools.count():
+        (save if kind == "folder" else WRITERS[kind])(state(1), path)  # A folder by stock torch.
+        if (process := os.fork()) == 0:
+            code = 1
+            try:
+                code = child(victim)
+            finally:
+                os._exit(code)
+        code = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+        seen.add(step_in(path))
+        assert code == 1 or step_in(path) == 2
+        WRITERS[kind](state(3), path)
+        assert len(files_in(tmp_path)) == (3 if kind == "folder" else 1), files_in(tmp_path)
+        if code == 2:
+            break
+    assert seen == {1, 2}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_data_is_synced_before_the_commit_and_the_folder_after(tmp_path, kind, monkeypatch):
+    events, replace = [], os.replace
+    monkeypatch.setattr(os, "fsync", lambda fd: events.append(os.fstat(fd).st_ino))
+    monkeypatch.setattr(os, "replace", lambda *paths: events.append("commit") or replace(*paths))
+    WRITERS[kind](state(1), tmp_path / "x")
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {path.stat().st_ino for path in files} <= set(events[: events.index("commit")])
+    assert files[0].parent.stat().st_ino in events[events.index("commit") :]
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_full_disk_at_any_byte(tmp_path, kind):
+    path, limits = tmp_path / "x", resource.getrlimit(resource.RLIMIT_FSIZE)
+    WRITERS[kind](state(1, 2000), path)
+    before = files_in(tmp_path)
+    size = max(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    for limit in (0, 100, size // 2, size - 300, size - 1):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
+        try:
+            with pytest.raises(
+                Exception, match=r"too large|disk full|unexpected pos|write failed|iostream"
+            ):
+                WRITERS[kind](state(2, 2000), path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert (step_in(path), files_in(tmp_path)) == (1, before)
+
+
+@pytest.mark.parametrize("kind", ["file", "atomic_save", "folder", "stock"])
+def test_an_unpicklable_value(tmp_path, kind):
+    write = WRITERS.get(kind, torch.save)
+    write(state(1), tmp_path / "x")
+    with pytest.raises(Exception, match="lambda"):
+        write({**state(2), "f": lambda: 0}, tmp_path / "x")
+    if kind == "stock":
+        with pytest.raises(compat.CheckpointError):
+            fetch(tmp_path / "x")
+    else:
+        assert step_in(tmp_path / "x") == 1
+
+
+def test_files_that_are_not_ours_stay(tmp_path):
+    save(state(1), tmp_path)
+    for name in ("config.json", "__7_0.distcp", "notes.tmp", ".metadata.tmp"):
+        (tmp_path / name).write_text("mine")
+    WRITERS["folder"](state(2), tmp_path)
+    assert sum(path.read_bytes() == b"mine" for path in tmp_path.iterdir()) == 4
+    assert not (tmp_path / "__0_0.distcp").exists()
+
+
+def test_a_second_save_into_a_busy_folder_is_refused(tmp_path):
+    first = commit.Commit(str(tmp_path), overwrite=True)
+    with pytest.raises(compat.CheckpointError, match="Another process is saving"):
+        WRITERS["folder"](state(1), tmp_path)
+    first.close()
+
+
+@pytest.mark.parametrize("kind", ["file", "folder"])
+def test_a_reader_beside_writers_sees_only_whole_checkpoints(tmp_path, kind):
+    def write():
+        for step in range(15):
+            WRITERS[kind](state(step), tmp_path / "x")
+        finished.append(True)
+
+    WRITERS[kind](state(0), tmp_path / "x")
+    finished = []
+    threads = [threading.Thread(target=write) for _ in range(3 if kind == "file" else 1)]
+    for thread in threads:
+        thread.start()
+    while any(thread.is_alive() for thread in threads):
+        assert step_in(tmp_path / "x") in range(15)
+    assert len(finished) == len(threads)
+
+
+def test_without_locks_a_recent_draft_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(atomic, "_lock", lambda descriptor: None)
+    with atomic.replacing(str(tmp_path / "x")) as draft:
+        torch.save(state(1), draft)
+        WRITERS["file"](state(2), tmp_path / "x")
+    assert (step_in(tmp_path / "x"), files_in(tmp_path)) == (1, ["x"])
+
+
+@pytest.mark.parametrize("kind", ["file", "safetensors", "atomic_save"])
+def test_symlinks_and_permissions_are_kept(tmp_path, kind):
+    (tmp_path / "plain").touch()
+    (tmp_path / "latest").symlink_to("real")
+    WRITERS[kind](state(1), tmp_path / "latest")
+    assert (tmp_path / "real").stat().st_mode == (tmp_path / "plain").stat().st_mode
+    (tmp_path / "real").chmod(0o640)
+    WRITERS[kind](state(2), tmp_path / "latest")
+    assert (tmp_path / "latest").is_symlink()
+    assert (step_in(tmp_path / "real"), stat.S_IMODE((tmp_path / "real").stat().st_mode)) == (
+        2,
+        0o640,
+    )
+
+
+def test_atomic_save_writes_pipes_directly_and_keeps_torchs_errors(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = threading.Thread(target=lambda: (tmp_path / "copy").write_bytes(pipe.read_bytes()))
+    reader.start()
+    WRITERS["atomic_save"](state(1), pipe)
+    reader.join()
+    assert (pipe.is_fifo(), step_in(tmp_path / "copy")) == (True, 1)
+    with pytest.raises(RuntimeError, match="does not exist"):
+        WRITERS["atomic_save"](state(1), tmp_path / "missing" / "x.pt")
+
+
+@pytest.mark.skipif(TORCH < (2, 2), reason="every file gets a random id")
+def test_atomic_save_writes_the_same_bytes(tmp_path):
+    torch.save(state(1), tmp_path / "x.pt")
+    expected = (tmp_path / "x.pt").read_bytes()
+    WRITERS["atomic_save"](state(1), tmp_path / "x.pt")
+    assert (tmp_path / "x.pt").read_bytes() == expected

@@ -1,0 +1,119 @@
+"""`direct_read` gives the bits that stock torch gives."""
+
+import os
+import tempfile
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from hypothesis import given
+from hypothesis import strategies as st
+
+import torchckpt_compat as compat
+from torchckpt_compat._formats.window import Window
+from torchckpt_compat._patches import direct_read
+
+from helpers import TORCH, refused
+from ranks import shard
+from scenarios import load, save
+
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.int8, torch.bool, torch.complex64])
+LAYOUTS = st.sampled_from(
+    [
+        lambda t: t,
+        lambda t: t.transpose(0, -1).contiguous().transpose(0, -1) if t.dim() else t,
+        lambda t: torch.stack([t, t], -1)[..., 1],
+        lambda t: torch.stack([t, t])[1],
+        lambda t: torch.cat([t, t], -1)[..., : t.size(-1)] if t.dim() else t,
+        lambda t: t.conj(),
+    ]
+)
+BIG = torch.arange(512.0 * 512).reshape(512, 512)
+
+
+def acted():
+    return compat.status()["direct_read"].acted
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex")
+@given(
+    st.lists(st.sampled_from([0, 1, 3, 130]), max_size=2),
+    DTYPES,
+    st.none() | DTYPES,
+    LAYOUTS,
+    LAYOUTS,
+)
+def test_any_tensor_gets_stocks_bits(shape, dtype, other, saved_layout, layout):
+    generator = torch.Generator().manual_seed(1)
+    values = torch.randn(shape, dtype=torch.complex64, generator=generator).mul(9).to(dtype)
+    stock, direct, one_call = (
+        {"w": layout(torch.zeros(shape, dtype=other or dtype))} for _ in "abc"
+    )
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(direct_read, "SMALLEST", 0)
+        load(stock, save({"w": saved_layout(values)}, folder))
+        with compat.patched("direct_read"):
+            load(direct, folder)
+        compat.load_state_dict_from_disk(folder, one_call)
+    assert torch.equal(direct["w"], stock["w"])
+    assert torch.equal(one_call["w"], stock["w"])
+
+
+@compat.patched("direct_read")
+def test_large_tensors_are_read_in_place_and_the_rest_by_torch(tmp_path):
+    weight = torch.nn.Parameter(BIG * 0)
+    stale, before = (weight * weight).sum(), acted()
+    state = load(
+        {"w": weight, "b": torch.zeros(1), "n": 0},
+        save({"w": BIG, "b": BIG[0, 1:2], "n": 3}, tmp_path),
+    )
+    assert (torch.equal(weight, BIG), state["b"], state["n"], acted()) == (True, 1, 3, before + 1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        stale.backward()
+
+
+@compat.patched("direct_read")
+def test_a_transform_or_a_tensor_subclass_goes_to_torch(tmp_path):
+    class Doubling(dcp.DefaultLoadPlanner):
+        def commit_tensor(self, item, tensor):
+            tensor.mul_(2)
+
+    before = acted()
+    assert torch.equal(
+        load({"w": BIG * 0}, save({"w": BIG}, tmp_path), planner=Doubling())["w"], BIG * 2
+    )
+    own = (BIG * 0).as_subclass(type("Own", (torch.Tensor,), {}))
+    assert torch.equal(load({"w": own}, tmp_path)["w"], BIG)
+    assert acted() == before
+
+
+@pytest.mark.skipif(TORCH < (2, 7), reason="no stream extensions")
+@compat.patched("direct_read")
+def test_a_compressed_checkpoint_loads_both_ways(tmp_path):
+    pytest.importorskip("zstandard")
+    writer = dcp.FileSystemWriter(tmp_path, _extensions=[dcp._extension.ZStandard()])
+    dcp.save({"w": BIG}, storage_writer=writer)
+    assert torch.equal(load({"w": BIG * 0}, tmp_path)["w"], BIG)
+    assert torch.equal(compat.load_state_dict_from_disk(tmp_path)["w"], BIG)
+
+
+@compat.patched("direct_read")
+def test_a_cut_file_is_an_error(tmp_path):
+    os.truncate(save({"w": BIG}, tmp_path) / "__0_0.distcp", 500_000)
+    with refused("__0_0.distcp, key w", "cut short"):
+        load({"w": BIG * 0}, tmp_path)
+
+
+@pytest.mark.parametrize(("saved_axis", "axis"), [(None, 0), (None, 1), (0, 1), (1, 0)])
+def test_resharding_reads_only_the_ranks_bytes(two_ranks, tmp_path, saved_axis, axis):
+    def task(rank):
+        save({"w": BIG if saved_axis is None else shard(BIG, saved_axis)}, tmp_path)
+        state, sizes, readinto = {"w": shard(BIG * 0, axis)}, [], Window.readinto
+        with compat.patched("direct_read"), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                Window, "readinto", lambda *args: sizes.append(readinto(*args)) or sizes[-1]
+            )
+            load(state, tmp_path)
+        return torch.equal(state["w"].to_local(), BIG.chunk(2, axis)[rank]), sum(sizes)
+
+    assert two_ranks(task) == [(True, BIG.nbytes // 2)] * 2

@@ -1,0 +1,71 @@
+"""Results, notes and progress. Everything that is printed passes through `escape`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from .._text import escape
+
+FINE, FOUND, BAD_INPUT = 0, 1, 2
+LISTED = 50
+
+
+class Result(NamedTuple):
+    code: int
+    data: dict[str, Any]  # For --json.
+    lines: list[str]
+
+
+def emit(result: Result, as_json: bool) -> None:
+    text = json.dumps(result.data) if as_json else "\n".join(map(escape, result.lines))
+    if text:
+        encoding = sys.stdout.encoding or "ascii"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def note(text: str) -> None:
+    print(f"torchckpt-compat: {escape(text)}", file=sys.stderr)
+
+
+def shortened(lines: list[str], everything: bool) -> list[str]:
+    if everything or len(lines) <= LISTED:
+        return lines
+    return [*lines[:LISTED], f"... and {len(lines) - LISTED:,} more (--all lists them)"]
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if size < 1024 or unit == "TiB":
+            break
+        size /= 1024
+    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def tensor_text(value: Any) -> str:
+    return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function to report bytes to. It draws only on a terminal."""
+    done, drawn, is_terminal = 0, 0.0, sys.stderr.isatty()
+
+    def advance(size: int) -> None:
+        nonlocal done, drawn
+        done += size
+        if is_terminal and time.monotonic() - drawn > 0.1:
+            drawn = time.monotonic()
+            share = min(100, 100 * done // max(total, 1))
+            print(f"\r{label} {share}% of {size_text(total)}", end="", file=sys.stderr, flush=True)
+
+    try:
+        advance(0)
+        yield advance
+    finally:
+        if is_terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

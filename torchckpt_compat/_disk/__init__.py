@@ -1,0 +1,1 @@
+"""Saving and loading with one call, and commits that survive a crash."""

@@ -1,0 +1,94 @@
+"""Writes one torch or safetensors file, atomically."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .._formats.safetensors_file import DTYPES
+from .._opaque import without_opaque
+from .._text import show
+from . import atomic
+
+
+def check_destination(path: str, overwrite: bool) -> None:
+    if os.path.isdir(path):
+        code = errno.EISDIR if overwrite else errno.EEXIST
+        raise OSError(code, "A folder already exists where this state would be one file", path)
+    if os.path.exists(path) and not overwrite:
+        raise atomic.already_exists(path)
+    if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
+        raise OSError(errno.EINVAL, "A device or a pipe cannot hold a checkpoint", path)
+
+
+def write_file(state: Any, path: str, overwrite: bool, save_format: str) -> None:
+    check_destination(path, overwrite)
+    write = _torch_writer(state) if save_format == "pt" else _safetensors_writer(state)
+    atomic.make_folders(os.path.dirname(os.path.realpath(path)))
+    with atomic.replacing(path, overwrite) as draft, plain_os_errors():
+        write(draft)
+
+
+@contextlib.contextmanager
+def plain_os_errors() -> Iterator[None]:
+    """On a full disk, torch's zip writer buries the `OSError` under one about file positions."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def _torch_writer(state: Any) -> Any:
+    def write(path: str) -> None:
+        with open(path, "wb") as file:  # Given a path, torch misses an error in its last flush.
+            torch.save(state, file)
+
+    return write
+
+
+def _safetensors_writer(state: Any) -> Any:
+    try:
+        from safetensors.torch import save_file
+    except ImportError as error:
+        raise ImportError(
+            "Writing safetensors needs an extra: install torchckpt-compat[safetensors]."
+        ) from error
+    state = without_opaque(state)
+    if not isinstance(state, Mapping):
+        raise ValueError(f"safetensors holds a flat dict of tensors, not a {type(state).__name__}.")
+    tensors, storages = {}, set()
+    for key, value in state.items():
+        if misfit := _misfit(key, value):
+            raise ValueError(f"safetensors holds a flat dict of tensors, but {show(key)} {misfit}.")
+        tensor = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[key] = tensor.clone() if storage in storages else tensor  # The format has no ties.
+        storages.add(storage)
+
+    def write(path: str) -> None:
+        with open(path, "wb") as file:
+            mode = os.fstat(file.fileno()).st_mode
+        save_file(tensors, path, metadata={"format": "pt"})
+        os.chmod(path, stat.S_IMODE(mode))  # Some releases leave a private temporary file's mode.
+
+    return write
+
+
+def _misfit(key: object, value: Any) -> str | None:
+    if not isinstance(key, str) or key == "__metadata__":
+        return f"is a key of type {type(key).__name__} that the format cannot hold"
+    if not isinstance(value, torch.Tensor):
+        return f"is of type {type(value).__name__}"
+    if value.layout != torch.strided or value.is_meta or value.is_nested:
+        return "is a sparse, nested or meta tensor"
+    if str(value.dtype).removeprefix("torch.") not in DTYPES.values():
+        return f"has the dtype {value.dtype}"
+    return None

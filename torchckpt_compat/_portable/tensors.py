@@ -1,0 +1,79 @@
+"""Brings tensors to the CPU, whole, keeping those that share memory together."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._tensors import is_a, is_sharded
+
+
+class Tensors:
+    def __init__(self, snapshot: bool) -> None:
+        """Without `snapshot`, a CPU tensor is passed as it is."""
+        self._snapshot = snapshot
+        self._copies: dict[object, tuple[Any, Any]] = {}  # The original keeps the key in use.
+
+    def on_cpu(self, tensor: Any) -> Any:
+        if torch.nn.parameter.is_lazy(tensor):
+            return copy.deepcopy(tensor)
+        if not is_sharded(tensor) and tensor.is_cpu and not self._snapshot:
+            return tensor
+        with torch.no_grad():
+            data = self._gathered(tensor) if is_sharded(tensor) else self._copied(tensor.detach())
+        if isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(data, tensor.requires_grad)
+        return data.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+
+    def _copied(self, tensor: Any) -> Any:
+        if tensor.is_meta:
+            return tensor.clone()  # It has no data to move.
+        odd = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested
+        odd = odd or tensor.is_conj() or tensor.is_neg() or type(tensor) is not torch.Tensor
+        if odd or tensor.device.type not in ("cpu", "cuda"):
+            return tensor.clone() if tensor.is_cpu else tensor.cpu()
+        # Copying the storage keeps views tied, and needs no contiguous copy on the GPU.
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._copies:
+            self._copies[storage._cdata] = (
+                storage,
+                storage.clone() if tensor.is_cpu else storage.cpu(),
+            )
+        view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        data = self._copies[storage._cdata][1]
+        return view.set_(data, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def _gathered(self, tensor: Any) -> Any:
+        if not is_a(tensor, "DTensor"):
+            return _gather_shards(tensor)
+        local = tensor._local_tensor
+        key = local.untyped_storage()._cdata, local.storage_offset(), local.stride(), tensor.shape
+        key += (tensor.dtype, tuple(tensor.placements))  # type: ignore[assignment]
+        if key not in self._copies:
+            self._copies[key] = local, _gather_dtensor(tensor)
+        return self._copies[key][1].detach()
+
+
+def _gather_dtensor(tensor: Any) -> Any:
+    from torch.distributed._tensor import Replicate
+
+    mesh = tensor.device_mesh
+    if mesh.get_coordinate() is None:
+        raise ValueError("This rank is outside a DTensor's device mesh, so it cannot gather it.")
+    whole = tensor.detach().redistribute(mesh, [Replicate()] * mesh.ndim).to_local()
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return result.copy_(whole.wait() if hasattr(whole, "wait") else whole)
+
+
+def _gather_shards(tensor: Any) -> Any:
+    group = tensor._process_group
+    own = [(s.metadata.shard_offsets, s.tensor.detach().cpu()) for s in tensor.local_shards()]
+    everyone: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, own, group)
+    whole = torch.empty(tensor.size(), dtype=tensor.dtype, device="cpu")
+    for corner, part in (shard for shards in everyone for shard in shards):
+        whole[tuple(slice(at, at + size) for at, size in zip(corner, part.shape))] = part
+    return whole
