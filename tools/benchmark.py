@@ -201,7 +201,7 @@ def planning(scale: int) -> None:
 
 
 def start_up(scale: int) -> None:
-    code = "import time; t = time.perf_counter(); import torchckpt_compat; print(time.perf_counter() - t)"
+    code = "from time import monotonic as now; t = now(); import torchckpt_compat; print(now() - t)"
     env = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}
     runs = (subprocess.check_output([sys.executable, "-c", code], env=env) for _ in range(20))
     print(f"\nImporting the package in a new interpreter: {1000 * min(map(float, runs)):.1f} ms")

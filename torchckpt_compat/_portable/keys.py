@@ -58,7 +58,7 @@ class Renaming:
         is_state_dict = hasattr(state, "_metadata") or any(map(torch.is_tensor, state.values()))
         keys = [key for key in state if isinstance(key, str)] if is_state_dict else []
         for key in keys:
-            parts, is_tensor = key.split("."), torch.is_tensor(state[key])
+            parts, is_tensor = _without_known(key.split(".")), torch.is_tensor(state[key])
             for end in range(len(parts)) if is_tensor or len(parts) > 1 else ():
                 self._children[tuple(parts[:end])].add(parts[end])
                 if is_tensor and parts[end] == _MAYBE:
@@ -84,9 +84,8 @@ class Renaming:
 
     def _kept(self, modules: list[str]) -> list[str]:
         kept: list[str] = []
+        modules = _without_known(modules)
         for end, name in enumerate(modules):
-            if name in _ALWAYS:
-                continue
             if name != _MAYBE or not self._is_wrapper(tuple(modules[:end]), leading=not kept):
                 kept.append(name)
         return kept
@@ -99,9 +98,13 @@ class Renaming:
         return self._wrappers[prefix]
 
 
+def _without_known(names: list[str]) -> list[str]:
+    return [name for name in names if name not in _ALWAYS]
+
+
 def _identity(tensor: Any, path: list[str]) -> tuple[int, str]:
     local = getattr(tensor, "_local_tensor", tensor)
     plain = not is_sharded(local) and local.layout == torch.strided
     plain = plain and not torch.nn.parameter.is_lazy(local)
-    name = ".".join(part for part in path if part not in _ALWAYS)
+    name = ".".join(_without_known(path))
     return local.untyped_storage()._cdata if plain else id(tensor), name
