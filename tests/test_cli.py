@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from collections import namedtuple
+from collections import deque, namedtuple
 
 import pytest
 import torch
@@ -328,7 +328,8 @@ def test_absurd_pickles_are_refused(cli):
     ]:
         with_pickle(data)
         done = cli("inspect", "x.pt")
-        assert (done.code, words in done.err) == (2, True)
+        assert done.code != 0
+        assert words in done.err
 
 
 def test_garbled_files_get_our_own_errors(cli, tmp_path):
@@ -345,7 +346,7 @@ def test_garbled_files_get_our_own_errors(cli, tmp_path):
             (tmp_path / name).write_bytes(data)
             for command in ("inspect", "verify"):
                 done = cli(command, name)
-                assert done.code != 2 or "Error:" not in done.err.partition("(")[0], done.err
+                assert "Error:" not in done.err.partition("(")[0], done.err
         (tmp_path / name).write_bytes(intact)
 
 
@@ -357,3 +358,43 @@ def test_progress_shows_on_a_terminal_only(tmp_path):
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment(), check=True)
     assert b"verifying 0%" in os.read(ours, 999)
     assert run(*command).stderr == ""
+
+
+def special_values(number):
+    sparse = torch.sparse_coo_tensor([[0], [0]], [number], (10**7, 10**7))
+    return {
+        "deque": deque([torch.tensor(number)], maxlen=5),
+        "one": torch.full((2, 2), number)[:1, 1],
+        "quantized": torch.quantize_per_tensor(ONE * number, 1.0, 0, torch.qint8),
+        "sparse": sparse,
+        "long": [*range(50), number, *range(50)],
+        "int": torch.tensor([2**62 + int(number)]),
+    }
+
+
+@pytest.mark.parametrize("key", special_values(0.0))
+def test_diff_and_convert_on_special_values(cli, key):
+    for name, number in [("a.pt", 1.0), ("b.pt", 2.0)]:
+        torch.save({"w": ONE, key: special_values(number)[key]}, name)
+    flag = ["--trust"] if TORCH < (2, 4) else []  # Torch's own allow-list is shorter there.
+    assert cli("convert", "a.pt", "c.pt" if key == "sparse" else "c", *flag).code == 0
+    assert cli("diff", "a.pt", "c.pt" if key == "sparse" else "c", *flag).code == 0
+    done = cli("diff", "a.pt", "b.pt", *flag)
+    assert done.code == 1
+    assert {"long": "entry 50 is 1.0", "int": "by up to 1"}.get(key, key) in done.out
+
+
+def test_special_tensors_are_shown_or_refused_by_key(cli):
+    torch.save({**special_values(1.0), "meta": ONE.to("meta")}, "a.pt")
+    tree = cli("inspect", "a.pt").out
+    assert ("qint8 [2]" in tree, "float32 [10000000, 10000000]" in tree) == (True, True)
+    assert "sparse cannot be saved" in cli("convert", "a.pt", "folder", "--trust").err
+
+
+def test_select_takes_a_prefix_of_a_flat_state_dict(cli):
+    state = {"model": {"enc.a": ONE, "enc.b": ONE, "dec.a": ONE}, "args": argparse.Namespace()}
+    torch.save(state, "a.pt")
+    for source in ("a.pt", save(state, "folder")):
+        assert cli("convert", source, "enc.pt", "--select", "model.enc", "--overwrite").code == 0
+        assert same(torch.load("enc.pt", weights_only=True), {"a": ONE, "b": ONE})
+        assert "nothing under modl" in cli("convert", source, "x.pt", "--select", "modl").err

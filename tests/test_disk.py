@@ -283,3 +283,17 @@ def test_a_template_that_does_not_fit_gets_an_ordinary_error(tmp_path):
             fetch(path, {"v": ONE * 0})
         with pytest.raises(ValueError, match="Size mismatch"):
             fetch(path, {"w": torch.zeros(3)})
+
+
+def test_loaded_values_do_not_follow_a_file_that_is_written_again(tmp_path):
+    torch.save({"t": (torch.ones(5000),)}, tmp_path / "x.pt")
+    state = fetch(tmp_path / "x.pt", {"t": None})
+    torch.save({"t": (torch.zeros(5000),)}, tmp_path / "x.pt")
+    assert state["t"][0].sum() == 5000
+
+
+def test_a_newer_folder_of_the_same_name_is_pointed_out(tmp_path):
+    os.utime(store({"step": 1}, tmp_path / "x.pt"), (0, 0))
+    save({"step": 2}, tmp_path / "x")
+    with pytest.warns(compat.CompatWarning, match="is newer"):
+        assert fetch(tmp_path / "x.pt") == {"step": 1}

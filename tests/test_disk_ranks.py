@@ -194,3 +194,28 @@ def test_damage_that_one_rank_meets_raises_on_both(two_ranks, tmp_path):
         return state["w"].to_local().sum().item()
 
     assert two_ranks(task) == [0, 0]
+
+
+def test_large_tensors_that_differ_get_the_warning_too(two_ranks, tmp_path):
+    def task(rank):
+        large = torch.full((300, 300), float(rank)).t()
+        return our_warnings(lambda: store({"w": shard(FULL), "a": large, "b": large + 0}, tmp_path))
+
+    assert "under a, b," in two_ranks(task)[1][0]
+    assert [fetch(tmp_path)[key].sum() for key in "ab"] == [0, 0]
+
+
+def test_ranks_cannot_mix_two_checkpoints_or_wait_for_a_missing_file(two_ranks, tmp_path):
+    def task(rank):
+        for name in "01":
+            store({"w": shard(FULL)}, tmp_path / name)
+        store({"w": FULL}, tmp_path / "x0.pt")
+        with pytest.raises(compat.CheckpointError, match="different checkpoints"):
+            fetch(tmp_path / str(rank), {"w": shard(FULL)})
+        with pytest.raises(FileNotFoundError):
+            fetch(tmp_path / f"x{rank}.pt", {"w": shard(FULL)})
+        with pytest.raises(Exception, match="opaque"):
+            store({"x": compat.opaque([shard(FULL)])}, tmp_path / "2")
+        return sorted(os.listdir(tmp_path))
+
+    assert two_ranks(task) == [["0", "1", "x0.pt"]] * 2

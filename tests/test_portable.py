@@ -7,6 +7,7 @@ from collections import OrderedDict, defaultdict, namedtuple
 import numpy as np
 import pytest
 import torch
+import torch.fx
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -224,3 +225,40 @@ def test_portable_save_starts_no_collective(two_ranks):
             return b"module.w" in buffer.getvalue()
 
     assert two_ranks(task) == [False, None]
+
+
+def test_a_module_with_a_sibling_is_real_whatever_else_wraps_it():
+    model = Holder(nn.Linear(1, 1))
+    model.act, elsewhere = nn.ReLU(), nn.DataParallel(model.module)
+    twice = compat.portable(compat.portable(model.state_dict()))
+    assert list(twice) == list(elsewhere.state_dict()) == ["module.weight", "module.bias"]
+
+
+class Attributes(dict):
+    def __init__(self, **values):
+        super().__init__(**values)
+        self.__dict__ = self
+
+
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
+def test_dicts_with_attribute_access_and_tagged_parameters():
+    weight = type("Tagged", (nn.Parameter,), {})(FULL.clone())
+    weight.lr_factor = 3
+    copy = compat.portable(Attributes(w=weight, config=Dotted(rate=1)))
+    assert copy.w is copy["w"] is not weight
+    assert (type(copy.w), copy.w.lr_factor, copy.config) == (type(weight), 3, {"rate": 1})
+    with compat.patched("portable_save"):
+        torch.save(
+            [Dotted(rate=1), torch.fx.immutable_collections.immutable_list([1])], io.BytesIO()
+        )
+
+
+def test_ranks_may_order_their_keys_differently(two_ranks):
+    def task(rank):
+        entries = [("a", shard(FULL)), ("b", shard(FULL + 10))]
+        return compat.portable(dict(entries[:: 1 - 2 * rank]))
+
+    assert same(two_ranks(task), [{"a": FULL, "b": FULL + 10}] * 2)

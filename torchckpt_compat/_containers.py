@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,7 +31,7 @@ def _visit(part: Any, swap: Callable[[Any], Any], done: dict[int, Any], depth: i
         raise ValueError(f"The state is nested more than {MAX_DEPTH} levels deep.")
     new = swap(part)
     done[id(part)] = part, new
-    if isinstance(new, (dict, list, tuple)):
+    if isinstance(new, (dict, list, tuple, deque)):
         changes = {}
         for key, old in new.items() if isinstance(new, dict) else enumerate(new):
             if (to := _visit(old, swap, done, depth + 1)) is not old:

@@ -27,6 +27,12 @@ def is_sharded(value: object) -> bool:
     return type(value) not in _ATOMS and (is_a(value, "DTensor") or is_a(value, "ShardedTensor"))
 
 
+def is_meta(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        return bool(value.is_meta)
+    return isinstance(value, torch.Tensor) and not is_a(value, "ShardedTensor") and value.is_meta
+
+
 def parts_of(value: Any) -> Iterable[Any]:
     """The objects that a copy or a pickle of `value` would contain, as far as that can be seen."""
     if isinstance(value, Mapping):

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from .._errors import CheckpointError, CompatWarning
+from .._errors import CheckpointError, CompatWarning, DamagedCheckpointError
 from .._text import cause, escape
-from .output import BAD_INPUT, Result, emit, note
+from .output import BAD_INPUT, FOUND, Result, emit, note
 
 _EXIT_CODES = "Exit codes: 0 all is well, 1 damage or differences were found, 2 bad input."
 
@@ -86,8 +86,11 @@ def _run(arguments: argparse.Namespace) -> Result:
             return importlib.import_module(f"{__name__}.{arguments.command}").run(arguments)
         except Exception as error:
             message = _explain(error)
+            is_finding = (
+                isinstance(error, DamagedCheckpointError) and arguments.command == "inspect"
+            )
     note(f"error: {message}")
-    return Result(BAD_INPUT, {"error": message}, [])
+    return Result(FOUND if is_finding else BAD_INPUT, {"error": message}, [])
 
 
 def _show_warning(message: object, *where: Any, **more: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._disk.fingerprint import fingerprint, plain_bits
+from .._disk.fingerprint import fingerprint, flat_bits, is_dense
 from .._formats.base import Checkpoint, Objects, Progress
 from .._formats.detect import open_checkpoint
 from .._formats.stored import Lazy, realise
@@ -92,7 +92,7 @@ class _Comparison:
             yield from _tensors(key, a, b)
         elif is_tensor(a) or is_tensor(b) or fingerprint(realise(a)) != fingerprint(realise(b)):
             kind = "value" if type(a) is type(b) else "type"
-            yield Difference(key, kind, f"{_text(a)} in A, {_text(b)} in B")
+            yield Difference(key, kind, _where(a, b))
 
 
 def _is_empty_dict(value: Any) -> bool:
@@ -107,23 +107,37 @@ def _tensors(key: str, a: Any, b: Any) -> Iterator[Difference]:
         yield Difference(key, kind, f"{tensor_text(a)} in A, {tensor_text(b)} in B")
         return
     a, b = (value.load() if isinstance(value, Lazy) else value for value in (a, b))
-    if a.is_meta or b.is_meta:
-        yield from (
-            [Difference(key, "value", "one side has no data")] if a.is_meta != b.is_meta else []
-        )
+    if not (is_dense(a) and is_dense(b)):
+        if fingerprint(a) != fingerprint(b):
+            yield Difference(key, "value", "a sparse, quantized or other special tensor differs")
         return
     changed, gaps = 0, []
-    for x, y in zip(*(plain_bits(value).reshape(-1).split(_CHUNK) for value in (a, b))):
+    for x, y in zip(*(flat_bits(value).split(_CHUNK) for value in (a, b))):
         # By their bits, so that NaN equals NaN.
         bits = [part.view(torch.uint8).view(-1, x.element_size()) for part in (x, y) if len(part)]
         if bits and not torch.equal(*bits):
             differs = bits[0].ne(bits[1]).any(dim=1)
             wide = torch.complex128 if x.is_complex() else torch.float64
+            gap = (x.to(wide) - y.to(wide))[differs].abs().max()
             changed += int(differs.sum())
-            gaps.append((x.to(wide) - y.to(wide))[differs].abs().max())
+            gaps.append(
+                (x - y).abs().max().double() if x.dtype == torch.int64 and gap < 2**53 else gap
+            )
     if changed:
-        gap = float(torch.stack(gaps).max())
-        yield Difference(key, "value", f"{changed:,} of {a.numel():,} differ, by up to {gap:.6g}")
+        largest = float(torch.stack(gaps).max())
+        yield Difference(
+            key, "value", f"{changed:,} of {a.numel():,} differ, by up to {largest:.6g}"
+        )
+
+
+def _where(a: Any, b: Any) -> str:
+    """Long sequences print alike, so this names the first entry that differs."""
+    if isinstance(a, (list, tuple)) and type(a) is type(b):
+        for index, (x, y) in enumerate(zip(a, b)):
+            if fingerprint(x) != fingerprint(y):
+                return f"entry {index} is {_text(x)} in A, {_text(y)} in B"
+        return f"{len(a):,} entries in A, {len(b):,} in B"
+    return f"{_text(a)} in A, {_text(b)} in B"
 
 
 def _text(value: Any) -> str:

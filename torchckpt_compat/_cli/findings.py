@@ -34,7 +34,9 @@ def findings(checkpoint: Checkpoint, outline: Any) -> list[Finding]:
 def _in_file(file: TorchFile) -> Iterator[Finding]:
     unpickler, _ = file.unpickled
     label, opcodes = unpickler.framing.protocol, unpickler.framing.opcodes_from
-    if opcodes > 2:
+    if label < 2:
+        yield Finding("weights_only=True refuses pickle protocols 0 and 1", None)
+    elif opcodes > 2:
         yield Finding(f"weights_only=True refuses the opcodes of protocol {label}", "safe_load")
     elif label > 2 and _release() >= (2, 4):
         yield Finding(f"weights_only=True loads it, but warns about protocol {label}", "safe_load")

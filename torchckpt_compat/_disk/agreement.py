@@ -12,7 +12,7 @@ from .._tensors import is_sharded
 from .._text import listing, show
 from .fingerprint import fingerprint
 
-# Covers random states and counters. Reading all replicated weights would slow every save.
+# Larger ones are sampled: reading all replicated weights would slow every save.
 LARGEST_COMPARED_TENSOR = 8192
 
 

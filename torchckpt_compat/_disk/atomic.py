@@ -10,6 +10,7 @@ import os
 import shutil
 import stat
 import sys
+import threading
 import time
 from collections.abc import Iterator
 
@@ -18,6 +19,7 @@ if sys.platform != "win32":
 
 SUFFIX = ".torchckpt-tmp"
 LOCK = f".lock{SUFFIX}"
+_FLUSH_EVERY = 0.05  # Seconds.
 _PROBED_SLOTS = 8
 _PRESUMED_DEAD = 24 * 3600  # Seconds, on a file system without locks.
 
@@ -35,6 +37,32 @@ def sync(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def syncing(path: str) -> Iterator[None]:
+    """Flushes a file while it is being written, so that the final sync has little left to do."""
+    done, errors = threading.Event(), []
+
+    def flush() -> None:
+        try:
+            while not done.wait(_FLUSH_EVERY):
+                if os.path.exists(path):
+                    sync(path)
+        except OSError as error:  # The system reports a failed write once, perhaps only here.
+            errors.append(error)
+
+    thread = threading.Thread(target=flush, daemon=True)
+    with contextlib.suppress(RuntimeError):  # No thread can start while Python shuts down.
+        thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if thread.ident is not None:
+            thread.join()
+    if errors:
+        raise errors[0]
 
 
 def make_folders(path: str) -> None:
@@ -95,7 +123,8 @@ def replacing(path: str, overwrite: bool = True) -> Iterator[str]:
     target = os.path.realpath(path)
     with _workspace(target) as folder:
         draft = os.path.join(folder, os.path.basename(path))
-        yield draft
+        with syncing(draft):
+            yield draft
         sync(draft)
         inherit(target, draft)
         if overwrite:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -20,8 +21,8 @@ from .._planning import layout
 from .._planning.load import Load
 from .._planning.outcome import Rules
 from .._planning.template import Template
-from .._tensors import is_sharded
 from .._text import show
+from .fingerprint import is_dense
 from .group import Group
 from .state import State, is_stateful
 
@@ -58,7 +59,15 @@ def fill(
         state = State(template)
         load = Load(planner, state.value, Rules(True, True, True), lambda rule, keys: None)
         load.set_up(lambda own: planner.set_up_planner(own, source.metadata, group.rank <= 0))
-        return load.plan(planner.create_local_plan)
+        return getattr(checkpoint, "digest", None), load.plan(planner.create_local_plan)
+
+    def combine(results: list[tuple[Any, Any]]) -> Any:
+        if len({digest for digest, _ in results}) > 1:
+            raise CheckpointError(
+                "The ranks opened different checkpoints. Either their paths differ, or a save "
+                "replaced the checkpoint just now. Nothing was loaded."
+            )
+        return planner.create_global_plan([own for _, own in results])
 
     def read() -> None:
         for request in planner.finish_plan(own_plan).items:
@@ -68,7 +77,7 @@ def fill(
                 source.read(request, planner.resolve_tensor(request).detach())
 
     with scopes.hold(legacy_flattening=False, saved_structure=False, drifted_keys=False):
-        own_plan = group.step(plan, lambda plans: planner.create_global_plan(plans))
+        own_plan = group.step(plan, combine)
         group.step(lambda: source.check(own_plan.items))
         group.step(read)
     group.step(state.hand_back)
@@ -106,6 +115,7 @@ class _FileSource:
             )
         saved = Template(State(state).value)
         self._leaves = saved.leaves
+        self._copies: dict[int, Any] = {}
         self.metadata = SimpleNamespace(
             state_dict_metadata={key: _describe(n.value) for key, n in saved.leaves.items()},
             planner_data={key: node.path for key, node in saved.leaves.items()},
@@ -118,10 +128,12 @@ class _FileSource:
         """The whole file was checked before it was unpickled."""
 
     def value(self, request: Any) -> Any:
-        return self._leaves[request.storage_index.fqn].value
+        """A copy, because any tensor in it is mapped from a file that may be written again."""
+        value = self._leaves[request.storage_index.fqn].value
+        return copy.deepcopy(value, self._copies)
 
     def read(self, request: Any, target: Any) -> None:
-        tensor = self.value(request)
+        tensor = self._leaves[request.storage_index.fqn].value
         if type(tensor) is Stored:
             if tensor.read_into(target, request.storage_offsets):
                 return
@@ -131,10 +143,7 @@ class _FileSource:
 
 
 def _describe(value: Any) -> Any:
-    is_dense = isinstance(value, torch.Tensor) and not is_sharded(value)
-    is_dense = is_dense and value.layout == torch.strided
-    is_dense = is_dense and not (value.is_quantized or value.is_nested or value.is_meta)
-    if not (is_dense or type(value) is Stored):
+    if not (type(value) is Stored or (isinstance(value, torch.Tensor) and is_dense(value))):
         return dcp.BytesStorageMetadata()
     size = torch.Size(value.shape)
     chunk = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)

@@ -12,10 +12,13 @@ import torch
 
 from .._containers import MAX_DEPTH, SCALARS
 from .._opaque import Opaque
+from .._tensors import is_sharded
+
+_SAMPLE = 1024
 
 
 def fingerprint(value: Any, largest_tensor: float = float("inf")) -> bytes:
-    """A tensor of more than `largest_tensor` bytes counts by its shape and dtype alone."""
+    """A tensor of more than `largest_tensor` bytes counts by a sample of its values."""
     return _Digests(largest_tensor).of(value, 0)
 
 
@@ -43,7 +46,7 @@ class _Digests:
         family = dict if isinstance(value, Mapping) else type(value)
         yield b"tensor" if isinstance(value, torch.Tensor) else family.__qualname__.encode() + b":"
         if isinstance(value, torch.Tensor):
-            yield from self._tensor(value)
+            yield from self._tensor(value, depth)
         elif isinstance(value, (bytes, bytearray)):
             yield value
         elif type(value) in SCALARS:
@@ -60,23 +63,52 @@ class _Digests:
         else:
             yield self.of(_reduced(value), depth)
 
-    def _tensor(self, tensor: Any) -> Iterator[Any]:
+    def _tensor(self, tensor: Any, depth: int) -> Iterator[Any]:
         if tensor.is_nested:
-            yield self.of(list(tensor.unbind()), 0)
+            yield self.of(list(tensor.unbind()), depth)
             return
-        yield f"{tensor.dtype}{tuple(tensor.shape)}".encode()
-        if tensor.numel() * tensor.element_size() <= self._largest and not tensor.is_meta:
-            data = plain_bits(tensor)
-            if data.numel():
-                yield (ctypes.c_ubyte * data.nbytes).from_address(data.data_ptr())
+        yield f"{tensor.dtype}{tuple(tensor.shape)}{tensor.layout}".encode()
+        if not is_dense(tensor):
+            yield self.of(_components(tensor), depth)
+        elif tensor.numel():
+            if tensor.nbytes > self._largest:
+                tensor = _sample(tensor)
+            data = flat_bits(tensor)
+            yield (ctypes.c_ubyte * data.nbytes).from_address(data.data_ptr())
 
 
-def plain_bits(tensor: Any) -> Any:
-    """The values as a dense, contiguous CPU tensor."""
-    tensor = tensor.detach().cpu()
-    tensor = tensor.dequantize() if tensor.is_quantized else tensor
-    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
-    return tensor.resolve_conj().resolve_neg().contiguous()
+def is_dense(tensor: Any) -> bool:
+    """Whether its values lie in memory of its own, as plain numbers."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or is_sharded(tensor) or tensor.layout != torch.strided:
+        return False
+    return not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def flat_bits(tensor: Any) -> Any:
+    """A dense tensor's values in one run on the CPU."""
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _sample(tensor: Any) -> Any:
+    """Evenly spread values, without a copy of the whole."""
+    while tensor.numel() > _SAMPLE:
+        axis = max(range(tensor.dim()), key=tensor.size)
+        step = min(tensor.size(axis), -(-tensor.numel() // _SAMPLE))
+        tensor = tensor.detach()[(slice(None),) * axis + (slice(None, None, step),)]
+    return tensor
+
+
+def _components(tensor: Any) -> Any:
+    if is_sharded(tensor) or tensor.is_meta:
+        return None
+    if tensor.is_quantized:
+        return [tensor.int_repr(), tensor.dequantize()]
+    if tensor.layout != torch.strided:
+        entries = tensor.detach().to_sparse_coo().coalesce()
+        return [entries.indices(), entries.values()]
+    return vars(tensor)  # A wrapper subclass keeps its tensors in attributes.
 
 
 def _reduced(value: Any) -> Any:

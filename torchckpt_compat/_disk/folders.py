@@ -23,7 +23,10 @@ from .group import Group
 class _Planner(dcp.DefaultSavePlanner):
     def resolve_data(self, write_item: Any) -> Any:
         try:
-            return super().resolve_data(write_item)
+            data = super().resolve_data(write_item)
+            if isinstance(data, torch.Tensor) and (data.is_meta or data.layout != torch.strided):
+                raise TypeError("DCP stores no sparse or meta tensor")
+            return data
         except Exception as error:
             key = show(write_item.index.fqn)
             raise CheckpointError(f"{key} cannot be saved ({cause(error)}).") from error
@@ -83,7 +86,8 @@ class _Save:
                 f"This rank cannot see {show(self._path, 1000)}. Every rank must write to one "
                 "shared file system."
             )
-        with plain_os_errors():
+        shard = os.path.join(self._path, f"{plan.storage_data.prefix}0.distcp")
+        with atomic.syncing(shard), plain_os_errors():
             results = self._writer().write_data(plan, self._planner).wait()
         # Up to 2.14, torch's own sync comes before its last flush.
         for name in {result.storage_data.relative_path for result in results}:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
@@ -24,8 +25,8 @@ def load_state_dict_from_disk(
 ) -> Any:
     """Loads a torch file, a DCP folder or a safetensors file, whatever its name.
 
-    With `state_dict` as a template, loads in place and returns it. For a DCP folder, every rank
-    of the process group must then call it. Without one, returns the whole state on the CPU.
+    With `state_dict` as a template, loads in place and returns it. For a DCP folder or a sharded
+    template, every rank must then call it. Without one, returns the whole state on the CPU.
 
     By default a torch file loads with `weights_only=True`, while a DCP folder's pickles are
     trusted, as `dcp.load` trusts them. `weights_only=True` distrusts both, and `False` neither.
@@ -35,14 +36,14 @@ def load_state_dict_from_disk(
         return _load_whole(path, weights_only, verify)
     from .fill import fill  # Importing DCP takes seconds.
 
+    is_collective = process_group is not None or holds_sharded(state_dict)
     try:
         checkpoint = open_checkpoint(path, trusted=not weights_only)
     except Exception as error:
-        if process_group is not None or holds_sharded(state_dict):
-            Group(process_group).step(lambda error=error: _raise(error))  # type: ignore[misc]
+        Group(process_group, alone=not is_collective).step(functools.partial(_raise, error))
         raise
     with checkpoint:
-        group = Group(process_group, alone=checkpoint.format != "dcp" and process_group is None)
+        group = Group(process_group, alone=not is_collective and checkpoint.format != "dcp")
         fill(state_dict, checkpoint, _objects(checkpoint, weights_only), verify, group)
     return state_dict
 

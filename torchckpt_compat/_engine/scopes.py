@@ -158,7 +158,8 @@ def why_off(name: str) -> str:
 
 def acting() -> frozenset[str]:
     """The patches that apply to a call made in this thread."""
-    return _view(get_ident(), lambda: _for_thread(get_ident()) | _kept_on("pin"))
+    known = _views.get(get_ident())  # This runs for every item of a DCP load.
+    return known or _view(get_ident(), lambda: _for_thread(get_ident()) | _kept_on("pin"))
 
 
 def wanted() -> frozenset[str]:

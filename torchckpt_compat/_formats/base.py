@@ -85,8 +85,20 @@ def refuse(damage: Iterator[Damage]) -> None:
 
 def selected(value: Any, select: str | None, whole: Any = None) -> Any:
     found = value if select is None else look_up(value, select)
+    found = _under_prefix(value, str(select)) if found is ABSENT else found
     if found is ABSENT:
         top = value if whole is None else whole
         names = f" Its top-level keys: {listing(list(top))}." if isinstance(top, Mapping) else ""
         raise CheckpointError(f"The checkpoint has nothing under {show(select)}.{names}")
     return found
+
+
+def _under_prefix(value: Any, name: str) -> Any:
+    """A state dict is flat, so its `encoder` is the keys that start with `encoder.`."""
+    for start in [0, *(end + 1 for end, letter in enumerate(name) if letter == ".")]:
+        parent, prefix = look_up(value, name[: start - 1]) if start else value, f"{name[start:]}."
+        if isinstance(parent, Mapping) and (
+            keys := [k for k in parent if str(k).startswith(prefix)]
+        ):
+            return {str(key)[len(prefix) :]: parent[key] for key in keys}
+    return ABSENT

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 
-from .._errors import CheckpointError, DamagedCheckpointError
+from .._errors import CheckpointError, DamagedCheckpointError, warn
 from .._paths import local_path, without_suffix
 from .._text import listing, show
 from .base import Checkpoint
@@ -60,7 +60,13 @@ def _locate(path: str) -> str:
         if _is_dcp(without_suffix(path)):  # A sharded save dropped the suffix.
             return without_suffix(path)
         raise FileNotFoundError(errno.ENOENT, "No such checkpoint", path)
-    name = os.path.basename(path)
+    name, folder = os.path.basename(path), without_suffix(path)
+    newer = folder != path and _is_dcp(folder)
+    if newer and os.path.getmtime(os.path.join(folder, _METADATA)) > os.path.getmtime(path):
+        warn(
+            f"Reading {show(path, 1000)}, but the folder {show(folder, 1000)} is newer. A sharded "
+            "save to the same name goes there."
+        )
     if os.path.isfile(path) and (name == _METADATA or name.endswith(".distcp")):
         return os.path.dirname(path) or os.curdir
     return path

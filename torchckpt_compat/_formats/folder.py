@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -50,6 +51,9 @@ class Entry(Lazy):
     def load(self) -> Any:
         if self.chunks is None:
             return self.item().load(self.objects)
+        if len(self.chunks) == 1 and str(self.dtype).startswith("torch.q"):  # It needs its scale.
+            index = MetadataIndex(self.key, self.chunks[0].offsets)
+            return self.folder.shards.item(index).load(self.objects)
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         for chunk in self.chunks:
             if 0 not in chunk.sizes:
@@ -66,6 +70,7 @@ class Folder(Checkpoint):
         self.path, self.metadata_path = path, os.path.join(path, METADATA)
         with open(self.metadata_path, "rb") as file:
             data, self._identity = file.read(), _identity(file.fileno())
+        self.digest = zlib.crc32(data)
         where = show(self.metadata_path, 1000)
         if is_lfs_pointer(data):
             raise CheckpointError(f"{where}: {LFS_POINTER}.")
@@ -98,7 +103,8 @@ class Folder(Checkpoint):
         if place is not None:
             return self._build(place, lambda key: Entry(self, key, objects).load())
         holder = self.saved.pickle_above(str(select))
-        inside = {holder: Entry(self, holder, objects).load()} if holder else {}
+        keys = [key for key in self.saved.items if key == holder or key.startswith(f"{select}.")]
+        inside = {key: Entry(self, key, objects).load() for key in keys}
         return selected(inside, select, whole=self.saved.root.children)
 
     def damage(self, checksums: bool, progress: Progress = lambda size: None) -> Iterator[Damage]:

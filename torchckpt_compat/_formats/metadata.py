@@ -141,16 +141,14 @@ def check_fields(metadata: Any, where: object) -> None:
             "Use the torch that wrote the checkpoint."
         )
     items, places = metadata.state_dict_metadata.values(), metadata.storage_data
-    chunks = (chunk for item in items for chunk in getattr(item, "chunks", ()))
-    known: dict[type, set[str] | None] = {}
-    for part in (*items, *chunks, *((*places, *places.values()) if type(places) is dict else ())):
-        kind = type(part)
-        if kind not in known:
-            is_torchs = dataclasses.is_dataclass(kind) and kind.__module__.startswith(_DCP)
-            known[kind] = {field.name for field in dataclasses.fields(kind)} if is_torchs else None
-        fields = known[kind]
-        if fields is not None and not fields.issuperset(part.__dict__):
-            _refuse_fields_in_use(part, fields, where)
+    chunks = [chunk for item in items for chunk in getattr(item, "chunks", ())]
+    for parts in (items, chunks, *((places, places.values()) if type(places) is dict else ())):
+        for kind in set(map(type, parts)):
+            if dataclasses.is_dataclass(kind) and kind.__module__.startswith(_DCP):
+                known = {field.name for field in dataclasses.fields(kind)}
+                for part in parts:
+                    if type(part) is kind and not known.issuperset(part.__dict__):
+                        _refuse_fields_in_use(part, known, where)
 
 
 def _refuse_fields_in_use(part: Any, known: set[str], where: object) -> None:

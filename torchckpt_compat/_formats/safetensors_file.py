@@ -44,6 +44,7 @@ class SafetensorsFile(Checkpoint):
         self._tensors: dict[str, Stored] = {}
         self._ends: dict[str, int] = {}
         length = int.from_bytes(window.part(0, 8).read(), "little")
+        self._data_start = 8 + length
         if sys.byteorder != "little":
             raise CheckpointError("Use the safetensors package on a big-endian machine.")
         try:
@@ -80,20 +81,20 @@ class SafetensorsFile(Checkpoint):
         return self.outline()
 
     def load(self, objects: Objects, select: str | None = None) -> Any:
-        prefix = f"{select}."
-        under = {k[len(prefix) :]: v for k, v in self._tensors.items() if k.startswith(prefix)}
-        return realise(under if select and under else selected(self.outline(), select))
+        return realise(selected(self.outline(), select))
 
     def damage(self, checksums: bool, progress: Progress = lambda size: None) -> Iterator[Damage]:
         self.unchecked = len(self._tensors)  # The format has no checksums.
-        reached = None
+        reached = self._data_start
         for key, end in sorted(self._ends.items(), key=lambda entry: entry[1]):
             size = self._tensors[key].storage.size
             if end > self.size:
                 yield Damage(self.path, key, "the file is cut short")
-            elif size and reached not in (None, end - size):
+            elif size and reached != end - size:
                 yield Damage(self.path, key, "its bytes do not follow those of the tensor before")
             reached = end
+        if reached < self.size:
+            yield Damage(self.path, None, "it has bytes after its last tensor")
 
     def close(self) -> None:
         self.window.file().close()

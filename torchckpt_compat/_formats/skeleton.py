@@ -12,7 +12,7 @@ import torch
 
 from .._containers import MAX_DEPTH, SCALARS
 from .._pickling.inert import Foreign, InertUnpickler, foreign
-from .stored import Storage, Stored
+from .stored import Storage, Stored, Unusual
 
 MAX_ENTRIES = 50_000_000  # Counting a shared container each time that it appears.
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
@@ -66,6 +66,19 @@ def _subclass(rebuild: Any, kind: Any, arguments: Any, state: Any) -> Any:
     return dataclasses.replace(data, oddity=name) if type(data) is Stored else foreign(name)()
 
 
+def _sparse(layout: Any, data: tuple[Any, ...]) -> Unusual:
+    values, shape = data[2:4] if type(data[2]) is Stored else data[1:3]  # Compressed, or COO.
+    return Unusual("torch.Tensor, sparse", getattr(values, "dtype", None), tuple(map(int, shape)))
+
+
+def _quantized(storage: Any, offset: int, shape: Any, *rest: Any) -> Unusual:
+    return Unusual("torch.Tensor, quantized", storage.dtype, tuple(map(int, shape)))
+
+
+def _meta(dtype: Any, shape: Any, *rest: Any) -> Unusual:
+    return Unusual("torch.Tensor, meta", dtype, tuple(map(int, shape)))
+
+
 _PLAIN: dict[str, Any] = {
     **{
         f"builtins.{k.__name__}": k
@@ -79,6 +92,9 @@ _PLAIN: dict[str, Any] = {
     "torch.Size": torch.Size,
     "torch.device": torch.device,
     **{f"torch._utils._rebuild_tensor{version}": _tensor for version in ("", "_v2", "_v3")},
+    "torch._utils._rebuild_sparse_tensor": _sparse,
+    "torch._utils._rebuild_qtensor": _quantized,
+    "torch._utils._rebuild_meta_tensor_no_storage": _meta,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._tensor._rebuild_from_type_v2": _subclass,
@@ -140,7 +156,7 @@ def foreign_name(part: Any) -> str | None:
         return part.name
     if callable(part) and not isinstance(part, type):  # One of the builders above, as a value.
         return "a function"
-    return part.oddity if type(part) is Stored else None
+    return part.oddity if isinstance(part, (Stored, Unusual)) else None
 
 
 def _count(value: Any, known: dict[int, tuple[int, int]], depth: int) -> tuple[int, int]:

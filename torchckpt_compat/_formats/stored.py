@@ -25,10 +25,19 @@ class Lazy:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape or ()) * self.dtype.itemsize
+        return math.prod(self.shape or ()) * getattr(self.dtype, "itemsize", 0)
 
     def load(self) -> Any:
         raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Unusual(Lazy):
+    """A sparse, quantized or meta tensor. Only torch's own loader can rebuild it."""
+
+    oddity: str
+    dtype: Any
+    shape: tuple[int, ...]
 
 
 class Storage(Foreign):

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from .._containers import look_up, substitute, with_changes
 from .._engine import scopes
 from .._errors import CheckpointError, DamagedCheckpointError
 from .._pickling.inert import InertUnpickler
@@ -50,9 +51,9 @@ class TorchFile(Checkpoint):
         return self.unpickled[1]
 
     def lazy(self, objects: Objects) -> Any:
-        return (
-            self._through_torch(objects, None, mapped=True) if self._foreign() else self.outline()
-        )
+        if not self._foreign():
+            return self.outline()
+        return _grafted(self.outline(), self._through_torch(objects, None, mapped=True))
 
     def load(self, objects: Objects, select: str | None = None) -> Any:
         # Under PLAIN the outline is the only safe way. A selection may spare us the objects.
@@ -87,11 +88,21 @@ class TorchFile(Checkpoint):
     def _foreign(self, select: str | None = None) -> dict[str, str]:
         """The objects that are no plain data, each with a key where it stands."""
         outline = self.outline()
-        # An object can hide the selected key, so then everything counts.
-        with contextlib.suppress(CheckpointError):
+        try:
             outline = selected(outline, select)
-        names = ((skeleton.foreign_name(part), key) for key, part in skeleton.parts(outline))
-        return {name: key for name, key in names if name}
+        except CheckpointError:
+            heads = (str(select)[:end] for end, letter in enumerate(str(select)) if letter == ".")
+            on_the_way = (outline, *(look_up(outline, head) for head in heads))
+            if not any(map(skeleton.foreign_name, on_the_way)):  # An object could hold the key.
+                raise
+        # What is left of the tensors stands in a key, a set or an attribute.
+        rest = substitute(outline, lambda p: None if type(p) is Stored and not p.oddity else p)
+        found = {}
+        for key, part in skeleton.parts(rest):
+            name = skeleton.foreign_name(part)
+            if name or type(part) is Stored:
+                found[name or "torch.Tensor outside a dict's values"] = key
+        return found
 
     def _through_torch(self, objects: Objects, select: str | None, mapped: bool) -> Any:
         if objects is not Objects.PLAIN:
@@ -113,6 +124,16 @@ class TorchFile(Checkpoint):
         source = self.path if mapped else io.BufferedReader(self.window.part(0, self.size))
         with scopes.hold(safe_load=True) if weights_only else contextlib.nullcontext():
             return torch.load(source, "cpu", weights_only=weights_only, mmap=mapped)
+
+
+def _grafted(outline: Any, loaded: Any) -> Any:
+    """`loaded`, with its plain tensors left on disk, so that they can be read one at a time."""
+    if type(outline) is Stored and not outline.oddity:
+        return outline
+    if type(outline) is type(loaded) and isinstance(loaded, (dict, list, tuple)):
+        names = loaded.keys() & outline.keys() if isinstance(loaded, dict) else range(len(loaded))
+        return with_changes(loaded, {name: _grafted(outline[name], loaded[name]) for name in names})
+    return loaded
 
 
 class ItemDamagedError(DamagedCheckpointError):

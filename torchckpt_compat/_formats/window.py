@@ -5,7 +5,11 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
+
+_PIECE = 4 << 20
+_THREADS = 4
 
 
 def open_file(path: str | os.PathLike[str]) -> BinaryIO:
@@ -50,7 +54,9 @@ class Window(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(0, self.size - self._position)]
-        size = self._placed().readinto(view)
+        file = self._placed()
+        is_large = len(view) >= 2 * _PIECE and hasattr(os, "preadv") and hasattr(file, "raw")
+        size = _read_in_parallel(file, view) if is_large else file.readinto(view)
         self._position += size
         return size
 
@@ -58,3 +64,24 @@ class Window(io.RawIOBase):
         file = self.file()
         file.seek(self.start + min(self._position, self.size))
         return file
+
+
+def _read_in_parallel(file: BinaryIO, view: memoryview) -> int:
+    """One thread cannot saturate memory, let alone a network file system."""
+    descriptor, start = file.fileno(), file.tell()
+
+    def read(offset: int) -> int:
+        piece, done = view[offset : offset + _PIECE], 0
+        while done < len(piece):
+            size = os.preadv(descriptor, [piece[done:]], start + offset + done)
+            if not size:
+                break
+            done += size
+        return done
+
+    offsets = range(0, len(view), _PIECE)
+    try:
+        with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+            return sum(pool.map(read, offsets))
+    except RuntimeError:  # No thread can start while Python shuts down.
+        return sum(map(read, offsets))

@@ -17,6 +17,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch
+
 from .._errors import warn
 from .._opaque import Opaque, without_opaque
 from . import picklers
@@ -26,7 +28,7 @@ OVERFLOW_FROM = 1 << 32
 
 # Torch's `persistent_id` returns None for these. Not asking it pays for the measuring.
 _NEVER_STORAGE = frozenset(
-    {int, float, bool, type(None), tuple, list, dict, OrderedDict, FunctionType}
+    {int, float, bool, type(None), tuple, list, dict, OrderedDict, FunctionType, torch.Tensor}
 )
 PersistentId = Callable[[Any], Any]
 Save = Callable[..., None]
@@ -144,6 +146,7 @@ class _Attempt:
 
     def _watch(self, persistent_id: PersistentId) -> PersistentId:
         """The pickler shows every object to `persistent_id` first, so sizes are measured there."""
+        seen: set[int] = set()  # The pickler's memo keeps these objects alive.
         measure = (_Total() if self.relabel else _Largest(self.protocol)).measure
         stop_at_opaque = self.stop_at_opaque
         sized = {str, bytes, bytearray, array.array, picklers.ndarray_type()}
@@ -153,7 +156,10 @@ class _Attempt:
             if kind in _NEVER_STORAGE:
                 return None
             if kind in sized:
-                return measure(value)
+                if id(value) not in seen:
+                    seen.add(id(value))
+                    measure(value)
+                return None
             if kind is Opaque and stop_at_opaque:
                 raise _MetOpaque
             return persistent_id(value)
@@ -166,17 +172,14 @@ class _Total:
 
     def __init__(self) -> None:
         self._left = NATIVE_FROM
-        self._seen: set[int] = set()  # The pickler's memo keeps these objects alive.
         self._echo = 0
 
     def measure(self, value: Any) -> None:
-        if id(value) in self._seen:
-            return
         kind = type(value)
         if kind is str and len(value) == self._echo:
             self._echo = 0  # Protocol 2 shows the bytes that were just counted again, as text.
             return
-        size = _size(value)
+        size = len(value) if kind is str else _size(value)
         if kind is str and size < self._left and not value.isascii():
             size = len(value.encode("utf-8", "surrogatepass"))
         if size >= self._left:
@@ -185,7 +188,6 @@ class _Total:
             self._echo = size
         if kind in (str, bytes, array.array):  # The others come again, as bytes.
             self._left -= size
-        self._seen.add(id(value))
 
 
 class _Largest:

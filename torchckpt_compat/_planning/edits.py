@@ -7,25 +7,22 @@ from typing import Any
 
 from .template import Kind, Node, Path, Template, flat
 
+Flat = tuple[Mapping[str, Any], Mapping[str, Path]]  # A planner's entries, and their paths.
+
 
 class Edits:
-    def __init__(
-        self,
-        template: Template,
-        before: Mapping[str, tuple[Any, Path | None]],
-        entries: Mapping[str, Any],
-        paths: Mapping[str, Path],
-    ) -> None:
+    def __init__(self, template: Template, then: Flat, now: Flat) -> None:
         """Compares the planner's flat entries and paths with those that torch set up."""
         self.unchanged: dict[str, Any] = {}  # The entries that the template still speaks for.
         self.taken: set[Node] = set()  # Renamed or removed.
         self.added: dict[str, tuple[Any, Node | None]] = {}  # With the node that it fills.
         self.renamed: dict[Node, str] = {}
+        (before, old_paths), (entries, paths) = then, now
         self._template, self._before = template, before
-        for key, (value, path) in before.items():
+        for key, value in before.items():
             if (node := template.node(key)) is not None:
-                now = entries.get(key, self)
-                if (now is value or now is node.value) and paths.get(key) == path:
+                entry = entries.get(key, self)
+                if (entry is value or entry is node.value) and paths.get(key) == old_paths.get(key):
                     self.unchanged[key] = value
                 else:
                     self.taken.add(node)
@@ -66,7 +63,7 @@ class Edits:
             return None
         prefix = key[: len(key) - len(rest)]
         is_free = self._template.node(prefix) is None
-        return prefix if is_free and self.added[key][0] is self._before[part.key][0] else None
+        return prefix if is_free and self.added[key][0] is self._before[part.key] else None
 
     def _take_empty_neighbours(self, node: Node) -> bool:
         """An empty dict has no flat key to remove, so it goes when all around it have gone.

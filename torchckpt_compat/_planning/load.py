@@ -21,7 +21,7 @@ import torch
 from .._containers import ABSENT
 from .._errors import warn
 from .._opaque import without_opaque
-from .._tensors import is_a
+from .._tensors import is_a, is_meta
 from .._text import listing
 from . import drift, explain, ranks, recipes
 from .edits import Edits
@@ -57,7 +57,8 @@ class Load:
         self.planner, self.state, self.rules, self.report = planner, state, rules, report
         self.template = Template(state)
         self.match: Match | None = None
-        self._before: dict[str, tuple[Any, Any]] = {}
+        self._before: dict[str, Any] = {}  # The flat entries and their paths, as torch set them up.
+        self._paths: dict[str, Any] = {}
         self._hooked: dict[str, Any] = {}
         self._planned = False
         self._listed: list[str] = []
@@ -73,18 +74,15 @@ class Load:
     def set_up(self, stock: Callable[[Any], None]) -> None:
         """Runs torch's set-up on a stand-in, then points the planner at the real template."""
         # Torch asks the process group where to put a meta tensor, and fails without one.
-        alone = not torch.distributed.is_initialized()
+        alone = self.template.metas and not torch.distributed.is_initialized()
         planner = self.planner
-        stand_in = self.template.stand_in(
-            lambda t: _materialised(t) if alone and _is_meta(t) else t
-        )
+        stand_in = self.template.stand_in(lambda t: _materialised(t) if alone and is_meta(t) else t)
         stock(stand_in)
         flat = planner.state_dict
         for key, value in flat.items():
-            node = self._node(key)
-            if node is not None and not isinstance(value, torch.Tensor):
-                flat[key] = value = node.value
-            self._before[key] = value, planner.mappings.get(key)
+            if not isinstance(value, torch.Tensor) and (node := self._node(key)) is not None:
+                flat[key] = node.value
+        self._before, self._paths = dict(flat), dict(planner.mappings)
         planner.original_state_dict = self.state
         if flat is stand_in:
             planner.state_dict = self.state
@@ -104,7 +102,9 @@ class Load:
             planner.mappings.pop(key, None)
         self.saved = Saved(planner.metadata)
         partial = bool(getattr(planner, "allow_partial_load", False))
-        edits = Edits(self.template, self._before, planner.state_dict, planner.mappings)
+        edits = Edits(
+            self.template, (self._before, self._paths), (planner.state_dict, planner.mappings)
+        )
         match = self._compare(dataclasses.replace(self.rules, partial=partial), edits)
         if match.missing and not partial:
             raise explain.missing_keys_error(match.missing, self.saved, self.template)
@@ -143,9 +143,9 @@ class Load:
     def _compare(self, rules: Rules, edits: Edits) -> Match:
         planner = self.planner
         entries = edits.unchanged
-        if rules.structure and not overrides(planner, "resolve_tensor"):
+        if self.template.metas and rules.structure and not overrides(planner, "resolve_tensor"):
             # Torch 2.1 and 2.4 would "fill" a meta tensor, and leave it without data.
-            entries.update({k: _materialised(v) for k, v in entries.items() if _is_meta(v)})
+            entries.update({k: _materialised(v) for k, v in entries.items() if is_meta(v)})
         matcher = Matcher(self.template, self.saved, rules, edits)
         if not planner.flatten_state_dict:
             return matcher.top_level_only(direct=planner.state_dict is self.state)
@@ -159,10 +159,10 @@ class Load:
 
     def _mismatches(self, match: Match) -> Iterator[tuple[str, Any, Any]]:
         for key, value in match.reads.items():
-            if self.saved.is_tensor(key) and isinstance(value, torch.Tensor):
-                size = self.saved.items[key].size
-                if size != value.size() and not hasattr(value, "global_shape"):
-                    yield key, size, value.size()
+            size = getattr(self.saved.items[key], "size", None)
+            differs = size is not None and isinstance(value, torch.Tensor) and size != value.size()
+            if differs and not hasattr(value, "global_shape"):
+                yield key, size, value.size()
 
     def _hook(self, name: str, step: Callable[..., Any]) -> None:
         self._hooked[name] = vars(self.planner).get(name)
@@ -228,14 +228,14 @@ class Load:
         for key in match.staged - dropped if match else ():
             if self.saved.is_tensor(key):
                 self._loaded.values[key] = reads[key]
-        metas = [node for node in self.template.leaves.values() if _is_meta(node.value)]
+        metas = self.template.metas
         filled = {id(value) for value in reads.values()} if metas else set()
         for node in metas:
-            value = self._before.get(flat_key(node.path), (None,))[0]
+            value = self._before.get(flat_key(node.path))
             value = value if id(value) in filled else reads.get(node.key)
             if isinstance(value, torch.Tensor) and not value.is_meta:
                 _put(node, value)
-                if node.key in flat and _is_meta(flat[node.key]):
+                if node.key in flat and is_meta(flat[node.key]):
                     flat[node.key] = value
 
     def _load_bytes(self, load_bytes: Callable[..., None], read_item: Any, value: Any) -> None:
@@ -281,6 +281,7 @@ class Load:
                     parents[node.parent] = None
         for parent in parents if match.sites else ():
             recipes.restore_key_types(parent.value, self._loaded)
+        self.template.dismantle()
         for rule, keys in match.changed.items():
             self.report(rule, keys)
         if match.sites and self._loaded.unsure:
@@ -310,10 +311,6 @@ def _put(node: Node, value: Any) -> None:
 def _without(plan: Any, keys: set[str]) -> Any:
     items = [item for item in plan.items if item.storage_index.fqn not in keys]
     return dataclasses.replace(plan, items=items)
-
-
-def _is_meta(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not is_a(value, "ShardedTensor") and value.is_meta
 
 
 def _materialised(tensor: Any) -> Any:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
+from types import MappingProxyType
 from typing import Any, Union
 
 import torch
 
 from .._containers import MAX_DEPTH, SCALARS
 from .._opaque import Opaque
+from .._tensors import is_meta
 from .._text import show
 
 Path = tuple[Union[str, int], ...]
+_NO_CHILDREN: Any = MappingProxyType({})
 
 
 class Kind(Enum):
@@ -35,19 +38,25 @@ def too_deep(key: str) -> ValueError:
 
 
 class Node:
-    __slots__ = ("children", "exact", "has_tensor", "key", "kind", "name", "parent", "value")
+    __slots__ = (
+        "children",
+        "exact",
+        "has_tensor",
+        "is_leaf",
+        "key",
+        "kind",
+        "name",
+        "parent",
+        "value",
+    )
 
     def __init__(self, parent: Node | None, name: Any, key: str, value: Any, exact: bool) -> None:
         self.parent, self.name, self.key, self.value = parent, name, key, value
         # Whether torch's own write, which turns every dict key into a string, lands here.
         self.exact = exact
         self.kind = Kind.PLAIN
-        self.children: dict[str, Node] = {}
-        self.has_tensor = False
-
-    @property
-    def is_leaf(self) -> bool:
-        return self.kind is not Kind.DICT and self.kind is not Kind.LIST
+        self.children: dict[str, Node] = _NO_CHILDREN
+        self.is_leaf, self.has_tensor = True, False
 
     @property
     def path(self) -> Path:
@@ -93,6 +102,7 @@ class Template:
         self.containers: dict[str, Node] = {}
         self.repeated: set[int] = set()  # Containers that stand in more than one place.
         self.holds_opaque: list[Node] = []
+        self.metas: list[Node] = []
         self._seen: set[int] = set()
         self.root = self._build(Node(None, None, "", state, True), 0)
 
@@ -117,6 +127,11 @@ class Template:
             node.key = key + node.key[length:]
             index[node.key] = node
 
+    def dismantle(self) -> None:
+        """The tree's cycles would keep the template's tensors alive until a collection."""
+        for node in (self.root, *self.containers.values()):
+            node.children = _NO_CHILDREN
+
     def stand_in(self, tensor: Callable[[Any], Any], node: Node | None = None) -> Any:
         """A copy for torch's `set_up_planner`, which overwrites values that it does not know."""
         node = node or self.root
@@ -132,17 +147,20 @@ class Template:
             raise too_deep(node.key)
         if isinstance(value, torch.Tensor):
             node.kind, node.has_tensor = Kind.TENSOR, True
+            if is_meta(value):
+                self.metas.append(node)
         elif type(value) is Opaque:
             node.kind = Kind.OPAQUE
             self.holds_opaque.append(node)
         elif isinstance(value, Mapping):
-            node.kind = Kind.DICT
+            node.kind, node.is_leaf = Kind.DICT, False
         elif isinstance(value, list) and self._is_flattened(value, node, depth):
-            node.kind = Kind.LIST
+            node.kind, node.is_leaf = Kind.LIST, False
         if node.is_leaf:
             self.leaves[node.key] = node
             return node
 
+        node.children = {}
         if depth:
             self.containers[node.key] = node
         (self.repeated if id(value) in self._seen else self._seen).add(id(value))

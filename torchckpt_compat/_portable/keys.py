@@ -55,7 +55,8 @@ class Renaming:
         self._wrappers: dict[Prefix, bool] = {}
         self._children: dict[Prefix, set[str]] = defaultdict(set)
         self._below: dict[Prefix, list[tuple[Any, list[str]]]] = defaultdict(list)
-        is_state_dict = hasattr(state, "_metadata") or any(map(torch.is_tensor, state.values()))
+        versions = versions_of(state)
+        is_state_dict = versions is not None or any(map(torch.is_tensor, state.values()))
         keys = [key for key in state if isinstance(key, str)] if is_state_dict else []
         for key in keys:
             parts, is_tensor = _without_known(key.split(".")), torch.is_tensor(state[key])
@@ -63,6 +64,11 @@ class Renaming:
                 self._children[tuple(parts[:end])].add(parts[end])
                 if is_tensor and parts[end] == _MAYBE:
                     self._below[tuple(parts[:end])].append((state[key], parts[end + 1 :]))
+        self._modules: dict[Prefix, set[str]] = defaultdict(set)  # The children that are modules.
+        for name in [*(key.rpartition(".")[0] for key in keys), *(versions or ())]:
+            parts = _without_known(str(name).split(".")) if name else []
+            for end, part in enumerate(parts):
+                self._modules[tuple(parts[:end])].add(part)
         self.keys = {key: self._rename_key(key) for key in keys}
         owners: dict[str, str] = {}
         for old, new in self.keys.items():
@@ -91,11 +97,19 @@ class Renaming:
         return kept
 
     def _is_wrapper(self, prefix: Prefix, leading: bool) -> bool:
+        if len(self._modules[prefix]) > 1:  # A wrapper has one child.
+            return False
         if prefix not in self._wrappers:
             known = self._live.is_wrapper(self._below[prefix])
             guess = leading and self._children.get(prefix) == {_MAYBE}
             self._wrappers[prefix] = guess if known is None else known
         return self._wrappers[prefix]
+
+
+def versions_of(state: object) -> dict[str, Any] | None:
+    """A state dict's `_metadata`. Some dicts answer any attribute, so it is not asked for."""
+    versions = vars(state).get("_metadata") if type(state).__dictoffset__ else None
+    return versions if isinstance(versions, dict) else None
 
 
 def _without_known(names: list[str]) -> list[str]:

@@ -16,7 +16,7 @@ from .._opaque import Opaque
 from .._tensors import holds_sharded, is_a, is_sharded, parts_of
 from .._text import cause, show
 from . import modules
-from .keys import LiveModules, Renaming
+from .keys import LiveModules, Renaming, versions_of
 from .tensors import Tensors
 
 
@@ -52,13 +52,15 @@ class Porter:
             return Opaque(self.convert(value.value, key, depth))
         if isinstance(value, (dict, UserDict, MappingProxyType)):
             return self._mapping(value, prefix, depth)
-        if isinstance(value, (list, deque)):
+        if isinstance(value, (list, deque)) and self._snapshot:
             items = self._memo[id(value)] = copy.copy(value)
-            items.clear()
             for index, inner in enumerate(value):
-                items.append(self.convert(inner, f"{prefix}{index}", depth))
+                if (new := self.convert(inner, f"{prefix}{index}", depth)) is not inner:
+                    items[index] = new
             return items
-        if isinstance(value, tuple):
+        if isinstance(value, (list, deque, tuple)):
+            if not isinstance(value, tuple):
+                self._memo[id(value)] = value  # In case it contains itself.
             parts = [self.convert(inner, f"{prefix}{i}", depth) for i, inner in enumerate(value)]
             return with_changes(
                 value, {i: new for i, new in enumerate(parts) if new is not value[i]}
@@ -86,19 +88,26 @@ class Porter:
 
     def _mapping(self, value: Any, prefix: str, depth: int) -> Any:
         renaming = Renaming(value, self._live)
-        result: Any = {} if isinstance(value, MappingProxyType) else copy.copy(value)
-        self._memo[id(value)] = result
-        result.clear()
-        for name, inner in value.items():
-            new = name
+        result = self._memo[id(value)] = _emptied(value) if self._snapshot else value
+        entries = list(value.items())
+        # In sorted order, so that ranks whose dicts are ordered differently gather alike.
+        for index in sorted(range(len(entries)), key=lambda i: _text(entries[i][0])):
+            name, inner = entries[index]
+            new = renaming.keys.get(name, name) if isinstance(name, str) else name
             if isinstance(name, torch.Tensor):  # As in `optimizer.state`.
-                new, name = self.convert(name, prefix, depth), "(tensor)"
-            elif isinstance(name, str) and renaming.keys.get(name, name) != name:
-                new, self.changed = renaming.keys[name], True
-            result[new] = self.convert(inner, f"{prefix}{name}", depth)
-        versions = getattr(value, "_metadata", None)
-        if isinstance(versions, dict):
-            result._metadata = OrderedDict(copy.deepcopy(renaming.metadata(versions)))
+                new = self.convert(name, prefix, depth)
+            is_renamed = isinstance(name, str) and new != name
+            self.changed = self.changed or is_renamed
+            name = name if isinstance(name, str) and not is_renamed else new
+            entries[index] = name, self.convert(inner, prefix + _text(name), depth)
+        if result is value:
+            if all(new[0] is k and new[1] is v for new, (k, v) in zip(entries, value.items())):
+                return value
+            result = _emptied(value)
+        for name, inner in entries:
+            result[name] = inner
+        if (versions := versions_of(value)) is not None:
+            vars(result)["_metadata"] = OrderedDict(copy.deepcopy(renaming.metadata(versions)))
         return result
 
     def _object(self, value: Any, key: str) -> Any:
@@ -142,3 +151,20 @@ class Porter:
         else:
             for part in parts_of(value):
                 self._prepare(part, key, seen, found)
+
+
+def _text(key: object) -> str:
+    return "(tensor)" if isinstance(key, torch.Tensor) else str(key)
+
+
+def _emptied(mapping: Any) -> Any:
+    if isinstance(mapping, MappingProxyType):
+        return {}
+    try:
+        empty = copy.copy(mapping)
+    except KeyError:  # Its `__getattr__` answers `copy`'s questions with the wrong error.
+        empty = type(mapping)()
+    empty.clear()
+    if type(mapping).__dictoffset__ and vars(mapping) is mapping:  # Its keys are its attributes.
+        empty.__dict__ = empty
+    return empty

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._containers import SCALARS
 from .._tensors import is_a, is_sharded
 
 
@@ -25,7 +26,12 @@ class Tensors:
         with torch.no_grad():
             data = self._gathered(tensor) if is_sharded(tensor) else self._copied(tensor.detach())
         if isinstance(tensor, torch.nn.Parameter):
-            return torch.nn.Parameter(data, tensor.requires_grad)
+            if is_sharded(tensor) or type(data) is not torch.Tensor:
+                return torch.nn.Parameter(data, tensor.requires_grad)
+            parameter = torch.Tensor._make_subclass(type(tensor), data, tensor.requires_grad)
+            # Tags such as a learning-rate factor, but not what ties it to a job or a device.
+            vars(parameter).update((k, v) for k, v in vars(tensor).items() if type(v) in SCALARS)
+            return parameter
         return data.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
     def _copied(self, tensor: Any) -> Any:
