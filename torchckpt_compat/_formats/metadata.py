@@ -8,6 +8,7 @@ import io
 import os
 import pathlib
 import pickle
+from itertools import chain
 from typing import Any
 
 import torch
@@ -143,12 +144,13 @@ def check_fields(metadata: Any, where: object) -> None:
     items, places = metadata.state_dict_metadata.values(), metadata.storage_data
     chunks = [chunk for item in items for chunk in getattr(item, "chunks", ())]
     for parts in (items, chunks, *((places, places.values()) if type(places) is dict else ())):
-        for kind in set(map(type, parts)):
+        kinds = set(map(type, parts))
+        for kind in kinds:
             if dataclasses.is_dataclass(kind) and kind.__module__.startswith(_DCP):
+                own = parts if len(kinds) == 1 else [part for part in parts if type(part) is kind]
                 known = {field.name for field in dataclasses.fields(kind)}
-                for part in parts:
-                    if type(part) is kind and not known.issuperset(part.__dict__):
-                        _refuse_fields_in_use(part, known, where)
+                for part in () if known.issuperset(chain.from_iterable(map(vars, own))) else own:
+                    _refuse_fields_in_use(part, known, where)
 
 
 def _refuse_fields_in_use(part: Any, known: set[str], where: object) -> None:

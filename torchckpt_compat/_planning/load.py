@@ -77,7 +77,12 @@ class Load:
         alone = self.template.metas and not torch.distributed.is_initialized()
         planner = self.planner
         stand_in = self.template.stand_in(lambda t: _materialised(t) if alone and is_meta(t) else t)
-        stock(stand_in)
+        # Torch's pass over nested ShardedTensors costs as much as all our planning.
+        is_idle = planner.flatten_state_dict and not self.template.has_sharded_tensor
+        with _swapped(
+            planner, flatten_sharded_tensors=planner.flatten_sharded_tensors and not is_idle
+        ):
+            stock(stand_in)
         flat = planner.state_dict
         for key, value in flat.items():
             if not isinstance(value, torch.Tensor) and (node := self._node(key)) is not None:

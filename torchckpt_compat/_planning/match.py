@@ -64,6 +64,9 @@ class Matcher:
         key, rules, saved = node.key, self.rules, self.saved
         if node in self.edits.taken:
             return
+        if node.has_tensor and node.is_leaf and saved.is_tensor(key):  # By far the most common.
+            self.match.reads[key] = self.entries.get(key, node.value)
+            return
         if node.is_leaf and key in saved.items:
             return self._read(key, node, exact=node.exact or not rules.structure)
         if holder and not node.has_tensor and not self._matches(node):

@@ -11,7 +11,7 @@ import torch
 
 from .._containers import MAX_DEPTH, SCALARS
 from .._opaque import Opaque
-from .._tensors import is_meta
+from .._tensors import is_a
 from .._text import show
 
 Path = tuple[Union[str, int], ...]
@@ -103,6 +103,7 @@ class Template:
         self.repeated: set[int] = set()  # Containers that stand in more than one place.
         self.holds_opaque: list[Node] = []
         self.metas: list[Node] = []
+        self.has_sharded_tensor = False
         self._seen: set[int] = set()
         self.root = self._build(Node(None, None, "", state, True), 0)
 
@@ -147,7 +148,9 @@ class Template:
             raise too_deep(node.key)
         if isinstance(value, torch.Tensor):
             node.kind, node.has_tensor = Kind.TENSOR, True
-            if is_meta(value):
+            if type(value) is not torch.Tensor and is_a(value, "ShardedTensor"):
+                self.has_sharded_tensor = True
+            elif value.is_meta:
                 self.metas.append(node)
         elif type(value) is Opaque:
             node.kind = Kind.OPAQUE
