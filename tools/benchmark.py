@@ -91,7 +91,7 @@ def load_small(scale: int) -> None:
     work = dict.fromkeys(
         ["stock", "patched"], lambda: dcp.load({"model": state}, checkpoint_id="x")
     )
-    race(f"dcp.load of {len(state):,} small tensors that need no fix", work, 2 + 12 // scale)
+    race(f"dcp.load of {len(state):,} small tensors that need no fix", work, 2 + 18 // scale)
 
 
 def save_array(scale: int) -> None:
