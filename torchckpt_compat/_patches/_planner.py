@@ -23,7 +23,7 @@ def _set_up(wrapped: Wrapped, planner: Any, args: Args, kwargs: Kwargs) -> None:
     from .._planning.outcome import Rules
 
     if previous := Load.of(planner):
-        previous.release()
+        previous.hooks.release()
     state = argument(args, kwargs, 0, "state_dict")
     if not isinstance(state, MutableMapping):
         return wrapped(*args, **kwargs)

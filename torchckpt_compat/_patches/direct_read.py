@@ -18,7 +18,7 @@ _TENSOR_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_
 
 def _read(wrapped: Wrapped, reader: Any, args: Args, kwargs: Kwargs) -> Any:
     from .._formats.shards import Shards
-    from .._planning.load import overrides
+    from .._planning.hooks import overrides
 
     plan, planner = argument(args, kwargs, 0, "plan"), argument(args, kwargs, 1, "planner")
     if not _is_plain_and_local(reader) or overrides(planner, *_TENSOR_HOOKS):

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from .._containers import looks_integer
 from .._engine.record import Releases
-from .template import Kind, Node
+from .template import DROP, Kind, Node
 
 KEEP = object()  # The template's value stays.
-DROP = object()  # The key is removed.
 
 
 class Drift(NamedTuple):

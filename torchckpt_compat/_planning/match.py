@@ -14,7 +14,7 @@ from .outcome import Match, Rules
 from .recipes import Recipe
 from .saved import Place, Saved
 from .sites import SiteSource
-from .template import Kind, Node, Template
+from .template import DROP, Kind, Node, Template
 from .whole import Everything, Rebuilder
 
 _OPEN = (list, type(None))
@@ -135,9 +135,7 @@ class Matcher:
         elif outcome is drift.KEEP:
             self.match.changed["drift"].append(key)
         elif outcome is not None:
-            self._write(
-                node, recipes.Fixed(outcome if outcome is drift.DROP else outcome[0]), "drift"
-            )
+            self._write(node, recipes.Fixed(outcome if outcome is DROP else outcome[0]), "drift")
         elif (self.template.opened(node) if node.kind is Kind.OPAQUE else node).leaves_a_trace:
             self.match.missing.append(key)
 

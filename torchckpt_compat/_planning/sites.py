@@ -8,7 +8,7 @@ from .._opaque import without_opaque
 from . import drift, recipes
 from .outcome import Site
 from .recipes import Recipe
-from .template import Kind, Node
+from .template import DROP, Kind, Node
 
 if TYPE_CHECKING:
     from .match import Matcher
@@ -65,7 +65,7 @@ class SiteSource:
     def _drifted(self, guide: Node, outcome: object) -> Recipe | None:
         match = self._matcher.match
         (match.changed["drift"] if self._matcher.rules.drift else match.missing).append(guide.key)
-        if outcome is drift.DROP:
+        if outcome is DROP:
             return None
         return recipes.Fixed(outcome[0] if isinstance(outcome, tuple) else guide.value)
 

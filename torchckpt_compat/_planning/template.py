@@ -15,6 +15,7 @@ from .._tensors import is_a
 from .._text import show
 
 Path = tuple[Union[str, int], ...]
+DROP = object()  # As a value, it removes the key.
 _NO_CHILDREN: Any = MappingProxyType({})
 
 
@@ -88,6 +89,16 @@ class Node:
     def in_opaque(self) -> bool:
         """Whether this is the content of an `opaque`, whose containers belong to its owner."""
         return self.parent is not None and type(self.parent.value[self.name]) is Opaque
+
+    def put(self, value: Any) -> None:
+        """Writes to the caller's state."""
+        if self.parent is None:
+            self.value.clear()
+            self.value.update(value)
+        elif value is DROP:
+            self.parent.value.pop(self.name, None)
+        else:
+            self.parent.value[self.name] = value
 
     def above(self) -> Iterator[Node]:
         node = self.parent
