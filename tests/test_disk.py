@@ -250,7 +250,7 @@ def test_a_cut_file_is_called_cut(tmp_path, kind):
         (LFS, "git lfs pull"),
         (b"", "is empty"),
         (bytes(600), "never written"),
-        (gzip.compress(b"x" * 99), "gzip"),
+        (gzip.compress(b"x" * 99, mtime=0), "gzip"),
         (b"<!DOCTYPE html><html>", "failed download"),
         (pickle.dumps({"a": 1}), "plain pickle"),
         (b"hello, this is text", "not a checkpoint"),
