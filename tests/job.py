@@ -22,8 +22,9 @@ from helpers import TORCH
 
 
 def kinds():
-    runs_on_cpu = TORCH >= (2, 10)
-    return ["ddp", "dtensor", *(["fsdp2"] if runs_on_cpu else [])]
+    """Those that this torch can train on the CPU."""
+    runs = {"dtensor": TORCH >= (2, 5) or dist.get_world_size() > 1, "fsdp2": TORCH >= (2, 10)}
+    return ["ddp", *filter(runs.get, runs)]
 
 
 class Job:

@@ -32,7 +32,8 @@ def test_a_run_resumes_with_and_without_the_patches(tmp_path, written_by, patche
             tmp_path / "a.pt"
         )
         state = {"run": Run(0, "Adam", "multi_step")}
-        assert fetch(tmp_path / "a.pt", state) is state
+        # Up to 2.3, `weights_only` refuses the Counter that holds the milestones.
+        assert fetch(tmp_path / "a.pt", state, weights_only=TORCH >= (2, 4)) is state
         assert same(state, {"run": Run(3, "Adam", "multi_step")})
         assert same(
             fetch(written_by("2.16.0") / "fresh_adam", {"run": Run(0, "Adam")})["run"],

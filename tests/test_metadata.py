@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 import torchckpt_compat as compat
 
-from helpers import refused
+from helpers import TORCH, refused
 from scenarios import SCENARIOS, load, same, save
 
 
@@ -35,14 +35,34 @@ def resume(folder):
     return load({"w": torch.zeros(2)}, folder)["w"].tolist()
 
 
-def test_an_fsspec_reader_reads_the_newest_metadata(written_by):
+def remote(folder):
+    """Returns an fsspec reader for a copy of the folder, and a function that lists the copy."""
     import fsspec
     from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
-    for file in (written_by("2.16.0") / "weights").iterdir():
-        fsspec.filesystem("memory").pipe(f"/weights/{file.name}", file.read_bytes())
-    state = load(SCENARIOS["weights"](False), None, FsspecReader("memory://weights"))
-    assert same(state, SCENARIOS["weights"](True))
+    files = fsspec.filesystem("memory")
+    for file in folder.iterdir():
+        files.pipe(str(file), file.read_bytes())
+    return FsspecReader(f"memory://{folder}"), lambda: sorted(files.ls(str(folder), detail=False))
+
+
+def test_an_fsspec_reader_reads_the_newest_metadata(written_by):
+    reader, _ = remote(written_by("2.16.0") / "weights")
+    assert same(load(SCENARIOS["weights"](False), None, reader), SCENARIOS["weights"](True))
+
+
+@pytest.mark.parametrize("patch", ["newer_metadata", "saved_structure", "drifted_keys"])
+@pytest.mark.parametrize("name", [".metadata", "__0_0.distcp"])
+def test_a_failed_fsspec_read_deletes_nothing(folder, name, patch):
+    (folder / name).write_bytes(bytes((folder / name).stat().st_size))
+    reader, listing = remote(folder)
+    before = listing()
+    with compat.unpatched(), compat.patched(patch), refused():
+        load({"w": torch.zeros(2)}, None, reader)
+    assert listing() == before
+    with compat.unpatched(), refused():
+        load({"w": torch.zeros(2)}, None, reader)
+    assert (listing() != before) == ((2, 6) <= TORCH < (2, 8))
 
 
 def test_tolerated_metadata_is_made_of_this_torchs_classes(written_by, folder):

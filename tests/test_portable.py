@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import sys
 from collections import OrderedDict, defaultdict, namedtuple
 
 import numpy as np
@@ -250,10 +251,13 @@ def test_dicts_with_attribute_access_and_tagged_parameters():
     copy = compat.portable(Attributes(w=weight, config=Dotted(rate=1)))
     assert copy.w is copy["w"] is not weight
     assert (type(copy.w), copy.w.lr_factor, copy.config) == (type(weight), 3, {"rate": 1})
+    values = [torch.fx.immutable_collections.immutable_list([1])]
+    values += [Dotted(rate=1)] if sys.version_info >= (3, 11) else []  # Before, pickle fails on it.
+    files = [io.BytesIO(), io.BytesIO()]
+    torch.save(values, files[0])
     with compat.patched("portable_save"):
-        torch.save(
-            [Dotted(rate=1), torch.fx.immutable_collections.immutable_list([1])], io.BytesIO()
-        )
+        torch.save(values, files[1])
+    assert files[0].getvalue() == files[1].getvalue()
 
 
 def test_ranks_may_order_their_keys_differently(two_ranks):

@@ -134,6 +134,7 @@ def test_real_jobs_continue_with_the_same_losses(written_by, tmp_path, writer, r
     torchrun(ranks, ROOT / "tests" / "job.py", "resume", folder, env=environment([tmp_path]))
     uninterrupted = json.loads((folder / "save.json").read_text())
     resumed = json.loads((folder / "resume.json").read_text())
-    assert {"ddp", "dtensor"} <= resumed.keys()
+    assert "ddp" in resumed
+    assert "dtensor" in resumed or (ranks == 1 and TORCH < (2, 5))
     for kind, losses in resumed.items():
         assert losses == pytest.approx(uninterrupted[kind], rel=1e-4), kind

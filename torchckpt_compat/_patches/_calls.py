@@ -48,9 +48,6 @@ def held(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
         return wrapped(*args, **kwargs)
 
 
-HOLD_DCP_LOAD = {f"{DCP}.state_dict_loader:_load_state_dict": held}
-
-
 def saved_by_torch() -> bool:
     """Whether the running `torch.save` is torch's own call, as for a DCP item or a storage."""
     frame: FrameType | None = sys._getframe(1)

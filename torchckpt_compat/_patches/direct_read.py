@@ -10,7 +10,8 @@ from typing import Any
 from .._engine.record import Patch
 from .._engine.report import acted
 from .._text import count
-from ._calls import DCP, HOLD_DCP_LOAD, Args, Kwargs, Wrapped, argument, replaced
+from ._calls import DCP, Args, Kwargs, Wrapped, argument, replaced
+from ._loading import AROUND_LOAD
 
 SMALLEST = 64 << 10  # Bytes. Below this, torch's reader is as fast.
 _TENSOR_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
@@ -52,5 +53,5 @@ PATCH = Patch(
     name="direct_read",
     waits_for=DCP,
     wraps={f"{DCP}.filesystem:FileSystemReader.read_data": _read},
-    wraps_if_present=HOLD_DCP_LOAD,
+    wraps_if_present=AROUND_LOAD,
 )

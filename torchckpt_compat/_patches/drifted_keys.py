@@ -1,7 +1,8 @@
 """DCP fails on the keys that torch added to or removed from its optimizers and schedulers."""
 
 from .._engine.record import Patch
-from ._calls import DCP, HOLD_DCP_LOAD
+from ._calls import DCP
+from ._loading import AROUND_LOAD
 from ._planner import PLANNER
 
 PATCH = Patch(
@@ -9,5 +10,5 @@ PATCH = Patch(
     upstream="https://github.com/pytorch/pytorch/issues/146157",
     waits_for=DCP,
     wraps=PLANNER,
-    wraps_if_present=HOLD_DCP_LOAD,
+    wraps_if_present=AROUND_LOAD,
 )

@@ -1,7 +1,8 @@
 """Torch 2.4 flattens every dict, and so misses the containers that 2.3 saved as one item."""
 
 from .._engine.record import Patch, Releases
-from ._calls import DCP, HOLD_DCP_LOAD
+from ._calls import DCP
+from ._loading import AROUND_LOAD
 from ._planner import PLANNER
 
 
@@ -20,5 +21,5 @@ PATCH = Patch(
     upstream="https://github.com/pytorch/pytorch/issues/133923",
     waits_for=DCP,
     wraps=PLANNER,
-    wraps_if_present=HOLD_DCP_LOAD,
+    wraps_if_present=AROUND_LOAD,
 )

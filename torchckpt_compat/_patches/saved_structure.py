@@ -8,7 +8,8 @@ from typing import Any
 from .._containers import substitute
 from .._engine.record import Patch
 from .._opaque import Opaque
-from ._calls import DCP, HOLD_DCP_LOAD, Args, Kwargs, Wrapped, argument, replaced
+from ._calls import DCP, Args, Kwargs, Wrapped, argument, replaced
+from ._loading import AROUND_LOAD
 from ._planner import PLANNER
 
 
@@ -39,7 +40,7 @@ PATCH = Patch(
     waits_for=DCP,
     wraps=PLANNER,
     wraps_if_present={
-        **HOLD_DCP_LOAD,
+        **AROUND_LOAD,
         f"{DCP}.default_planner:_EmptyStateDictLoadPlanner.set_up_planner": _check_paths,
         f"{DCP}.format_utils:_EmptyStateDictLoadPlanner.set_up_planner": _check_paths,
         f"{DCP}.state_dict_saver:_offload_state_dict_to_cpu": _stage_opaque,
