@@ -24,6 +24,7 @@ def release(version):
 
 
 TORCH = release(torch.__version__)
+OLD_FORMAT_IS_SAFE = TORCH < (2, 16)  # Whether `weights_only=True` reads non-zip files.
 WRITERS = sorted(
     (path.stem.removeprefix("torch-") for path in FIXTURES.glob("torch-*.zip")),
     key=lambda version: (release(version), version),

@@ -23,7 +23,7 @@ from helpers import TORCH
 
 def kinds():
     """Those that this torch can train on the CPU."""
-    runs = {"dtensor": TORCH >= (2, 5) or dist.get_world_size() > 1, "fsdp2": TORCH >= (2, 10)}
+    runs = {"dtensor": TORCH >= (2, 6) or dist.get_world_size() > 1, "fsdp2": TORCH >= (2, 10)}
     return ["ddp", *filter(runs.get, runs)]
 
 

@@ -19,7 +19,17 @@ import torchckpt_compat as compat
 from torchckpt_compat._cli import main
 from torchckpt_compat._formats.stored import Storage
 
-from helpers import TORCH, WRITERS, edit_metadata, environment, flip, python, release, run
+from helpers import (
+    OLD_FORMAT_IS_SAFE,
+    TORCH,
+    WRITERS,
+    edit_metadata,
+    environment,
+    flip,
+    python,
+    release,
+    run,
+)
 from scenarios import SCENARIOS, Run, load, same, save
 
 ONE = torch.ones(2)
@@ -102,6 +112,14 @@ def test_every_release_verifies_and_is_within_its_range(cli, written_by, writer)
 )
 def test_inspect_names_the_patch_that_is_needed(cli, written_by, writer, name, patch, expected):
     assert (patch in cli("inspect", written_by(writer) / name).out) == expected
+
+
+def test_the_old_format_is_flagged_where_torch_refuses_it_and_converts(cli, written_by):
+    old = written_by("2.1.2") / "adam-old-format.pt"
+    assert ("refuses the old format" in cli("inspect", old).out) != OLD_FORMAT_IS_SAFE
+    assert cli("convert", old, "new.pt").code == 0
+    with compat.unpatched():
+        assert same(torch.load("new.pt", weights_only=True), torch.load(old, weights_only=False))
 
 
 def test_inspect_reads_no_tensor_data(cli, monkeypatch):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import torchckpt_compat as compat
 
-from helpers import TORCH, WRITERS, flip, python, unpack
+from helpers import OLD_FORMAT_IS_SAFE, TORCH, WRITERS, flip, python, unpack
 from scenarios import SCENARIOS, Run, same, save
 from strategies import blank, names, states
 
@@ -51,9 +51,17 @@ def test_everything_that_each_release_wrote_loads(written_by, writer):
     for name in ("weights", "filled_containers", "changed_schedule", "tensor_list", "gap_in_list"):
         assert same(fetch(folder / name), SCENARIOS[name](True)), name
     for name in ("adam.pt", "adam-old-format.pt", "fresh_adam"):
-        state, run = fetch(folder / name), Run(0, "Adam")
+        weights_only = None if OLD_FORMAT_IS_SAFE or "old" not in name else False
+        state, run = fetch(folder / name, weights_only=weights_only), Run(0, "Adam")
         run.load_state_dict(state.get("run", state))
         assert same(run, Run(3, "Adam")), name
+
+
+@pytest.mark.skipif(OLD_FORMAT_IS_SAFE, reason="this torch reads it")
+@pytest.mark.parametrize("template", [None, {}])
+def test_torchs_refusal_of_the_old_format_stands_and_names_a_way_out(written_by, template):
+    with pytest.raises(pickle.UnpicklingError, match=r"adam-old-format\.pt .* convert"):
+        fetch(written_by("2.1.2") / "adam-old-format.pt", template)
 
 
 def test_format_1_still_opens(tmp_path):

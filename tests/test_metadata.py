@@ -62,7 +62,7 @@ def test_a_failed_fsspec_read_deletes_nothing(folder, name, patch):
     assert listing() == before
     with compat.unpatched(), refused():
         load({"w": torch.zeros(2)}, None, reader)
-    assert (listing() != before) == ((2, 6) <= TORCH < (2, 8))
+    assert (listing() != before) == (TORCH == (2, 6))
 
 
 def test_tolerated_metadata_is_made_of_this_torchs_classes(written_by, folder):

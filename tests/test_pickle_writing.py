@@ -21,7 +21,7 @@ import torchckpt_compat as compat
 from torchckpt_compat._pickling import writer
 
 import strategies
-from helpers import TORCH
+from helpers import OLD_FORMAT_IS_SAFE, TORCH
 from scenarios import Run, load, same, save
 
 MIB = 1 << 20
@@ -36,7 +36,8 @@ def saved(value, *args, zipped=True, **options):
 
 
 def loaded(data, weights_only=False):
-    return torch.load(io.BytesIO(data), weights_only=weights_only)
+    is_possible = OLD_FORMAT_IS_SAFE or data.startswith(b"PK")
+    return torch.load(io.BytesIO(data), weights_only=weights_only and is_possible)
 
 
 def opcodes(data):

@@ -1,5 +1,8 @@
 """DCP loads on two real gloo ranks."""
 
+import pickle
+import sys
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -50,6 +53,22 @@ def test_a_refusal_on_one_rank_leaves_both_templates_untouched(two_ranks, tmp_pa
         return state["a"]["h"]
 
     assert two_ranks(task) == [[], []]
+
+
+@pytest.mark.skipif(
+    sys.version_info < (3, 13) or TORCH > (2, 10), reason="this torch and Python send errors well"
+)
+def test_an_error_can_travel_between_ranks_on_python_3_13(tmp_path):
+    def failure():
+        with pytest.raises(dcp.CheckpointException) as caught:
+            load({"gone": torch.zeros(1)}, save({"w": FULL}, tmp_path))
+        return caught.value.failures[0]
+
+    with compat.unpatched(), pytest.raises(TypeError, match="cannot pickle code"):
+        pickle.dumps(failure())
+    error, frames = pickle.loads(pickle.dumps(failure()))
+    assert "gone" in str(error)
+    assert "create_local_plan" in "".join(frames.format())
 
 
 @pytest.mark.parametrize("make", [shard, sharded_tensor])

@@ -135,6 +135,6 @@ def test_real_jobs_continue_with_the_same_losses(written_by, tmp_path, writer, r
     uninterrupted = json.loads((folder / "save.json").read_text())
     resumed = json.loads((folder / "resume.json").read_text())
     assert "ddp" in resumed
-    assert "dtensor" in resumed or (ranks == 1 and TORCH < (2, 5))
+    assert "dtensor" in resumed or (ranks == 1 and TORCH < (2, 6))
     for kind, losses in resumed.items():
         assert losses == pytest.approx(uninterrupted[kind], rel=1e-4), kind

@@ -22,7 +22,7 @@ from torch import _weights_only_unpickler as safe
 import torchckpt_compat as compat
 
 import strategies
-from helpers import TORCH, WRITERS
+from helpers import OLD_FORMAT_IS_SAFE, TORCH, WRITERS
 from scenarios import Run, same
 
 PROTOCOLS = st.sampled_from([3, 4, 5])
@@ -124,6 +124,7 @@ def test_unsafe_globals_are_listed_as_at_protocol_2(objects, protocol):
     assert set(listed(saved(objects, protocol))) == expected
 
 
+@pytest.mark.skipif(not OLD_FORMAT_IS_SAFE, reason="this torch refuses the format")
 def test_the_old_format_loads_from_a_real_file():
     value = {"w": torch.ones(3), "b": b"x" * 100_000}
     with tempfile.NamedTemporaryFile() as file:

@@ -14,7 +14,7 @@ from .._containers import looks_integer
 from .._engine.record import release_of
 from .._formats.base import Checkpoint
 from .._formats.skeleton import parts
-from .._formats.torch_file import TorchFile
+from .._formats.torch_file import OldFile, TorchFile, refuses_old_format
 from .._planning import drift
 from .._text import listing
 from .entries import Path, children, flat, is_pickled, is_tensor
@@ -34,7 +34,9 @@ def findings(checkpoint: Checkpoint, outline: Any) -> list[Finding]:
 def _in_file(file: TorchFile) -> Iterator[Finding]:
     unpickler, _ = file.unpickled
     label, opcodes = unpickler.framing.protocol, unpickler.framing.opcodes_from
-    if label < 2:
+    if isinstance(file, OldFile) and refuses_old_format():
+        yield Finding("weights_only=True refuses the old format: rewrite it with `convert`", None)
+    elif label < 2:
         yield Finding("weights_only=True refuses pickle protocols 0 and 1", None)
     elif opcodes > 2:
         yield Finding(f"weights_only=True refuses the opcodes of protocol {label}", "safe_load")

@@ -11,7 +11,7 @@ import sys
 import zipfile
 from abc import abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -241,6 +241,16 @@ class OldFile(TorchFile):
         if cut:
             yield self._damage("the file is cut short")
 
+    def _torch_load(self, weights_only: bool, mapped: bool) -> Any:
+        if weights_only and refuses_old_format():
+            raise pickle.UnpicklingError(
+                f"{show(self.path, 1000)} is in torch's old format, which torch "
+                f"{torch.__version__} refuses under weights_only=True. Rewrite it with "
+                "`torchckpt-compat convert SOURCE DESTINATION`, which runs no code from it, or "
+                "pass weights_only=False if you trust it."
+            )
+        return super()._torch_load(weights_only, mapped)
+
     def _unpickle(self) -> tuple[skeleton.Skeleton, Any]:
         def storage(key: str, dtype: Any, size: int) -> Storage:
             found = Storage(key, dtype, size, lambda: self.window.part(self._starts[key], size))
@@ -262,3 +272,15 @@ class OldFile(TorchFile):
         if self._starts.keys() != self._storages.keys():
             raise ValueError("a storage is missing")
         return unpickler, value
+
+
+@cache
+def refuses_old_format() -> bool:
+    """Whether this torch's `weights_only=True` refuses every such file, as 2.16 does."""
+    buffer = io.BytesIO()
+    torch.serialization.save(0, buffer, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except pickle.UnpicklingError:
+        return True
+    return False

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,5 +24,16 @@ def _closed_quietly(stream: Any) -> Iterator[Any]:
         yield stack.enter_context(stream)
 
 
-KEEP_FILES = {f"{DCP}._fsspec_filesystem:FileSystem.create_stream": _open}
-AROUND_LOAD = {**KEEP_FILES, f"{DCP}.state_dict_loader:_load_state_dict": held}
+def _sendable_error(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+    """From Python 3.13 a traceback holds code, so older releases fail to send a rank's error."""
+    error, frames = wrapped(*args, **kwargs)
+    if any(getattr(frame, "_code", None) for frame in frames):
+        frames = traceback.StackSummary.from_list([tuple(frame) for frame in frames])
+    return error, frames
+
+
+# What makes it safe for a patch to raise during a load.
+SAFE_ERRORS = {f"{DCP}._fsspec_filesystem:FileSystem.create_stream": _open}
+if sys.version_info >= (3, 13):
+    SAFE_ERRORS[f"{DCP}.utils:_wrap_exception"] = _sendable_error
+AROUND_LOAD = {**SAFE_ERRORS, f"{DCP}.state_dict_loader:_load_state_dict": held}

@@ -12,7 +12,7 @@ from .._engine.report import acted
 from .._formats.metadata import MetadataReader, check_fields
 from .._text import cause
 from ._calls import DCP, Args, Kwargs, Wrapped, argument
-from ._loading import KEEP_FILES
+from ._loading import SAFE_ERRORS
 
 
 def _read(wrapped: Wrapped, reader: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -70,7 +70,7 @@ PATCH = Patch(
     waits_for=DCP,
     wraps={f"{DCP}.filesystem:FileSystemReader.read_metadata": _read},
     wraps_if_present={
-        **KEEP_FILES,
+        **SAFE_ERRORS,
         f"{DCP}._fsspec_filesystem:FsspecReader.read_metadata": _read,
         f"{DCP}.state_dict_loader:_load_state_dict": _name_the_cause,
     },
