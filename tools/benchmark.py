@@ -98,12 +98,13 @@ def save_array(scale: int) -> None:
     array = np.frombuffer(np.random.default_rng(0).bytes(512 * MIB * scale), "u1")
     work = {
         "stock": lambda: torch.save(array, "stock"),
+        "stock, protocol 5": lambda: torch.save(array, "stock, protocol 5", pickle_protocol=5),
         "patched": lambda: torch.save(array, "patched"),
     }
     if scale > 1:
         del work["stock"]  # It overflows.
     race(f"torch.save of a {array.nbytes // MIB:,} MiB numpy array", work, 3, array.nbytes)
-    print("  file size:", ", ".join(f"{n} {os.path.getsize(n) / array.nbytes:.2f}x" for n in work))
+    print("  file size:", "; ".join(f"{n} {os.path.getsize(n) / array.nbytes:.2f}x" for n in work))
 
 
 def load_large(scale: int) -> None:

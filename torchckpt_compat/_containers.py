@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 ABSENT: Any = object()
@@ -13,18 +13,21 @@ SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def substitute(
-    value: Any, swap: Callable[[Any], Any], done: dict[int, tuple[Any, Any]] | None = None
+    value: Any,
+    swap: Callable[[Any], Any],
+    done: dict[int, tuple[Any, Any]] | None = None,
+    skip: Set[type] = SCALARS,
 ) -> Any:
     """Applies `swap` to each part, outermost first. A container with no change is not copied.
 
-    `done` receives each part and what became of it, by `id()`.
+    `done` receives each part and what became of it, by `id()`. Types in `skip` are passed over.
     """
-    return _visit(value, swap, {} if done is None else done, 0)
+    return value if type(value) in skip else _visit(value, swap, {} if done is None else done, skip)
 
 
-def _visit(part: Any, swap: Callable[[Any], Any], done: dict[int, Any], depth: int) -> Any:
-    if type(part) in SCALARS:
-        return part
+def _visit(
+    part: Any, swap: Callable[[Any], Any], done: dict[int, Any], skip: Set[type], depth: int = 0
+) -> Any:
     if id(part) in done:
         return done[id(part)][1]
     if depth > MAX_DEPTH:
@@ -34,7 +37,8 @@ def _visit(part: Any, swap: Callable[[Any], Any], done: dict[int, Any], depth: i
     if isinstance(new, (dict, list, tuple, deque)):
         changes = {}
         for key, old in new.items() if isinstance(new, dict) else enumerate(new):
-            if (to := _visit(old, swap, done, depth + 1)) is not old:
+            to = old if type(old) in skip else _visit(old, swap, done, skip, depth + 1)
+            if to is not old:
                 changes[key] = to
         done[id(part)] = part, with_changes(new, changes)
     return done[id(part)][1]

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from .._containers import substitute, with_changes
+from .._containers import SCALARS, substitute, with_changes
 from .._opaque import Opaque
 from .._planning.layout import TupleAsList
 from .._tensors import holds_sharded, is_sharded
 
-_PASS = frozenset({torch.Tensor, torch.nn.Parameter, dict, list, Opaque})
+_LEAVES = SCALARS | {torch.Tensor, torch.nn.Parameter, Opaque}
 
 
 def is_stateful(value: object) -> bool:
@@ -30,7 +30,7 @@ class State:
         self.given, self.is_sharded = given, False
         self._own_state: dict[int, Any] = {}
         self._done: dict[int, tuple[Any, Any]] = {}
-        self.value = substitute(given, self._expand, self._done)
+        self.value = substitute(given, self._expand, self._done, _LEAVES)
         if not isinstance(self.value, Mapping):
             raise TypeError(
                 "Expected a state dict, or an object with state_dict() and load_state_dict(), "
@@ -42,7 +42,7 @@ class State:
         self._hand_back(self.given, self.value)
 
     def _expand(self, part: Any) -> Any:
-        if type(part) in _PASS:
+        if type(part) in (dict, list):
             return part
         if is_sharded(part):
             if any(placement.is_partial() for placement in getattr(part, "placements", ())):
@@ -50,7 +50,7 @@ class State:
             self.is_sharded = True
         elif is_stateful(part):
             self._own_state[id(part)] = state = part.state_dict()
-            return substitute(state, self._expand, self._done)
+            return substitute(state, self._expand, self._done, _LEAVES)
         elif not isinstance(part, (dict, list)) and holds_sharded(part):
             if not isinstance(part, (tuple, Mapping)):
                 raise TypeError(

@@ -129,11 +129,6 @@ def hold(**changes: bool) -> Scope:
     return Scope("hold", {**{name: name in now for name in _defaults}, **changes})
 
 
-def is_held() -> bool:
-    newest = _open[-1:]
-    return bool(newest) and newest[0].kind == "hold" and newest[0].thread == get_ident()
-
-
 def pin(name: str) -> Scope:
     return Scope("pin", {name: True})
 

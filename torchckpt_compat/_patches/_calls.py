@@ -42,8 +42,6 @@ def replaced(
 
 def held(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
     """Lets a load end with the patches that it began with."""
-    if scopes.is_held():  # As for each item of a DCP load.
-        return wrapped(*args, **kwargs)
     with scopes.hold():
         return wrapped(*args, **kwargs)
 

@@ -41,7 +41,6 @@ PATCH = Patch(
     wraps={"torch._weights_only_unpickler:Unpickler.__init__": _prepare},
     wraps_if_present={
         "torch._weights_only_unpickler:get_globals_in_pkl": _list_globals,
-        "torch.serialization:_load": held,
-        "torch.serialization:_legacy_load": held,
+        "torch.serialization:_legacy_load": held,  # Unlike a zip file, it has several pickles.
     },
 )
