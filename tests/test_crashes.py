@@ -121,13 +121,14 @@ def test_a_full_disk_at_any_byte(tmp_path, kind):
     WRITERS[kind](state(1, 2000), path)
     before = files_in(tmp_path)
     size = max(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+    words = "too large"
+    if kind not in ("file", "folder"):  # The others pass on their library's error.
+        words += "|disk full|unexpected pos|write failed|iostream"
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     for limit in (0, 100, size // 2, size - 300, size - 1):
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
         try:
-            with pytest.raises(
-                Exception, match=r"too large|disk full|unexpected pos|write failed|iostream"
-            ):
+            with pytest.raises(Exception, match=words):
                 WRITERS[kind](state(2, 2000), path)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -64,6 +64,11 @@ def test_torchs_refusal_of_the_old_format_stands_and_names_a_way_out(written_by,
         fetch(written_by("2.1.2") / "adam-old-format.pt", template)
 
 
+@pytest.mark.parametrize("name", [".pt", ".hidden", "a\\.pt", "é/x.pt", "x", "a b.c.pt"])
+def test_names_that_torchs_own_writer_may_refuse(tmp_path, name):
+    assert same(fetch(store({"w": ONE}, tmp_path / name)), {"w": ONE})
+
+
 def test_format_1_still_opens(tmp_path):
     folder = unpack("format-1", tmp_path) / "sharded"
     full = torch.arange(8.0).reshape(4, 2)

@@ -9,7 +9,7 @@ from typing import Any
 
 ABSENT: Any = object()
 MAX_DEPTH = 200
-SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+SCALARS: frozenset[type] = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def substitute(

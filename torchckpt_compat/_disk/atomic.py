@@ -19,7 +19,8 @@ if sys.platform != "win32":
 
 SUFFIX = ".torchckpt-tmp"
 LOCK = f".lock{SUFFIX}"
-_FLUSH_EVERY = 0.05  # Seconds.
+_LOOK_EVERY = 0.05  # Seconds.
+_FLUSH_FROM = 16 << 20  # New bytes. A flush of fewer stalls the writer for longer than it saves.
 _PROBED_SLOTS = 8
 _PRESUMED_DEAD = 24 * 3600  # Seconds, on a file system without locks.
 
@@ -31,12 +32,17 @@ def sync(path: str) -> None:
         return
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
+        flush(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def flush(descriptor: int) -> None:
+    try:
         os.fsync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # It cannot sync at all.
             raise
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -44,15 +50,18 @@ def syncing(path: str) -> Iterator[None]:
     """Flushes a file while it is being written, so that the final sync has little left to do."""
     done, errors = threading.Event(), []
 
-    def flush() -> None:
+    def follow() -> None:
+        flushed = 0
         try:
-            while not done.wait(_FLUSH_EVERY):
-                if os.path.exists(path):
+            while not done.wait(_LOOK_EVERY):
+                size = os.path.getsize(path) if os.path.exists(path) else 0
+                if size >= flushed + _FLUSH_FROM:
+                    flushed = size
                     sync(path)
         except OSError as error:  # The system reports a failed write once, perhaps only here.
             errors.append(error)
 
-    thread = threading.Thread(target=flush, daemon=True)
+    thread = threading.Thread(target=follow, daemon=True)
     with contextlib.suppress(RuntimeError):  # No thread can start while Python shuts down.
         thread.start()
     try:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import stat
+import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +17,9 @@ from .._formats.safetensors_file import DTYPES
 from .._opaque import without_opaque
 from .._text import show
 from . import atomic
+
+# What torch's own writer takes. It is a tenth faster than a file object for many small tensors.
+_PLAIN_NAME = re.compile(r"[^.\\][^\\]*")
 
 
 def check_destination(path: str, overwrite: bool) -> None:
@@ -46,10 +51,28 @@ def plain_os_errors() -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def checking(draft: str) -> Iterator[None]:
+    """Goes around a `torch.save` to a path, which misses errors in its last write and its close."""
+    with open(draft, "ab") as file:
+        yield
+        atomic.flush(file.fileno())  # Open all along, it is told of every failed write.
+    with open(draft, "rb") as written:
+        if b"PK\x03\x04".startswith(written.read(4)) and not zipfile.is_zipfile(written):
+            raise OSError(errno.EIO, "The file was not written in full. Is the disk full?")
+
+
 def _torch_writer(state: Any) -> Any:
     def write(path: str) -> None:
-        with open(path, "wb") as file:  # Given a path, torch misses an error in its last flush.
-            torch.save(state, file)
+        with open(path, "ab") as file:
+            if not (path.isascii() and _PLAIN_NAME.fullmatch(os.path.basename(path))):
+                return torch.save(state, file)
+            try:
+                with checking(path):
+                    torch.save(state, path)
+            except (RuntimeError, OSError):
+                file.write(bytes(1 << 20))  # Torch hides the system's error, so meet it again.
+                raise
 
     return write
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import errno
 import os
-import zipfile
 from typing import Any
 
 from .._disk import atomic
+from .._disk.files import checking
 from .._engine.record import Patch
 from .._engine.report import acted
 from .._errors import warn
@@ -22,13 +21,9 @@ def _save(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any
     path = os.fspath(destination) if isinstance(destination, (str, os.PathLike)) else None
     if not isinstance(path, str) or not _can_replace(path):
         return wrapped(*args, **kwargs)
-    with atomic.replacing(path) as draft:
+    with atomic.replacing(path) as draft, checking(draft):
         args, kwargs = replaced(args, kwargs, 1, "f", draft)
         result = wrapped(*args, **kwargs)
-        # Torch does not notice when its very last write fails.
-        is_zip = argument(args, kwargs, 4, "_use_new_zipfile_serialization", True)
-        if is_zip and _is_cut_zip(draft):
-            raise OSError(errno.EIO, "The file was not written in full. Is the disk full?", path)
     acted(PATCH.name, f"replaced {show(path)} in one step")
     return result
 
@@ -46,11 +41,6 @@ def _can_replace(path: str) -> bool:
         warn(f"{show(path)} is overwritten in place, because its folder is not writable.")
         return False
     return True
-
-
-def _is_cut_zip(path: str) -> bool:
-    with open(path, "rb") as file:
-        return b"PK\x03\x04".startswith(file.read(4)) and not zipfile.is_zipfile(file)
 
 
 PATCH = Patch(name="atomic_save", wraps={"torch:save": _save})
