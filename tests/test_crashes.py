@@ -1,6 +1,7 @@
 """Whatever kills a save, the path holds wholly the old checkpoint or wholly the new one."""
 
 import errno
+import io
 import itertools
 import json
 import os
@@ -133,6 +134,29 @@ def test_a_full_disk_at_any_byte(tmp_path, kind):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert (step_in(path), files_in(tmp_path)) == (1, before)
+
+
+@pytest.mark.parametrize("kind", ["file", "atomic_save"])
+def test_a_zip_inside_a_cut_file_does_not_pass_for_its_end(tmp_path, kind):
+    def nested(step):
+        return {**state(step), "blob": torch.tensor(list(inner.getvalue()), dtype=torch.uint8)}
+
+    torch.save(state(0, 1), inner := io.BytesIO())
+    path, limits = tmp_path / "x", resource.getrlimit(resource.RLIMIT_FSIZE)
+    WRITERS[kind](nested(1), path)
+    whole = path.read_bytes()
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    for size in (len(whole) - 100, whole.index(inner.getvalue()) + inner.tell()):
+        (tmp_path / "cut").write_bytes(whole[:size])
+        with pytest.raises(compat.DamagedCheckpointError, match="cut short"):
+            fetch(tmp_path / "cut")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            with pytest.raises((OSError, RuntimeError)):
+                WRITERS[kind](nested(2), path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert path.read_bytes() == whole
 
 
 @pytest.mark.parametrize("kind", ["file", "atomic_save", "folder", "stock"])

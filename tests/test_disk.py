@@ -64,9 +64,17 @@ def test_torchs_refusal_of_the_old_format_stands_and_names_a_way_out(written_by,
         fetch(written_by("2.1.2") / "adam-old-format.pt", template)
 
 
-@pytest.mark.parametrize("name", [".pt", ".hidden", "a\\.pt", "é/x.pt", "x", "a b.c.pt"])
-def test_names_that_torchs_own_writer_may_refuse(tmp_path, name):
+@pytest.mark.parametrize("name", [".pt", ".hidden", "a\\.pt", "é/x.pt", "x", "a b.c.pt", "\udcff"])
+def test_names_that_torch_may_refuse(tmp_path, name):
     assert same(fetch(store({"w": ONE}, tmp_path / name)), {"w": ONE})
+    assert same(fetch(tmp_path / name, {"w": ONE * 0}), {"w": ONE})
+
+
+@pytest.mark.parametrize("name", [".metadata", "x.distcp"])
+def test_a_file_is_not_named_like_a_part_of_a_folder(tmp_path, name):
+    with pytest.raises(ValueError, match="part of a DCP folder"):
+        store({"w": ONE}, tmp_path / name, overwrite=True)
+    assert not os.listdir(tmp_path)
 
 
 def test_format_1_still_opens(tmp_path):

@@ -57,6 +57,14 @@ assert load({{'v': None}}, {path!r})['v'].count(b'\\xff') == SIZE // 2
 """)
 
 
+def test_an_atomic_save_above_4_gib(path):
+    python(f"""{PRELUDE}
+tensor = torch.arange(SIZE // 8 + 1)
+compat.save_state_dict_to_disk({{'w': tensor}}, {path!r})
+assert torch.equal(compat.load_state_dict_from_disk({path!r})['w'], tensor)
+""")
+
+
 def test_direct_read_and_checksums_of_an_item_above_4_gib(path):
     python(f"""{PRELUDE}
 tensor = torch.arange(SIZE // 8 + 1)

@@ -30,3 +30,8 @@ def local_path(path: object) -> str:
 def without_suffix(path: str) -> str:
     """Drops a checkpoint suffix such as `.pt`, and leaves a name such as `run-1.5` alone."""
     return _SUFFIX.sub("", path)
+
+
+def is_part_of_folder(path: str) -> bool:
+    """Whether a file is named as DCP names its own."""
+    return os.path.basename(path) == ".metadata" or path.endswith(".distcp")

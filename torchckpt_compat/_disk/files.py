@@ -7,7 +7,7 @@ import errno
 import os
 import re
 import stat
-import zipfile
+import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,17 +15,25 @@ import torch
 
 from .._formats.safetensors_file import DTYPES
 from .._opaque import without_opaque
+from .._paths import is_part_of_folder
 from .._text import show
 from . import atomic
 
 # What torch's own writer takes. It is a tenth faster than a file object for many small tensors.
 _PLAIN_NAME = re.compile(r"[^.\\][^\\]*")
+_ZIP_END = struct.Struct("<4s4xQ4x4s8xII2x")  # The zip64 locator, then the end record.
+_ZIP64_RECORD, _END_RECORD = 56, 22  # Bytes.
 
 
 def check_destination(path: str, overwrite: bool) -> None:
     if os.path.isdir(path):
         code = errno.EISDIR if overwrite else errno.EEXIST
         raise OSError(code, "A folder already exists where this state would be one file", path)
+    if is_part_of_folder(path):
+        raise ValueError(
+            f"{show(path, 1000)} is named like a part of a DCP folder, and would be read as one. "
+            "Choose another name."
+        )
     if os.path.exists(path) and not overwrite:
         raise atomic.already_exists(path)
     if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
@@ -57,9 +65,27 @@ def checking(draft: str) -> Iterator[None]:
     with open(draft, "ab") as file:
         yield
         atomic.flush(file.fileno())  # Open all along, it is told of every failed write.
-    with open(draft, "rb") as written:
-        if b"PK\x03\x04".startswith(written.read(4)) and not zipfile.is_zipfile(written):
-            raise OSError(errno.EIO, "The file was not written in full. Is the disk full?")
+    if _is_cut_zip(draft):
+        raise OSError(errno.EIO, "The file was not written in full. Is the disk full?")
+
+
+def _is_cut_zip(path: str) -> bool:
+    """The closing records must point to where they stand, unlike those of a zip inside a tensor.
+
+    `zipfile` would read every entry to tell, which costs a sixth of a save.
+    """
+    with open(path, "rb") as file:
+        if not b"PK\x03\x04".startswith(file.read(4)):
+            return False
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _ZIP_END.size))
+        tail = file.read().rjust(_ZIP_END.size)
+    locator, zip64_at, end, length, start = _ZIP_END.unpack(tail)
+    if end != b"PK\x05\x06":
+        return True
+    if locator == b"PK\x06\x07":
+        return zip64_at + _ZIP64_RECORD + _ZIP_END.size != size
+    return start + length + _END_RECORD != size
 
 
 def _torch_writer(state: Any) -> Any:

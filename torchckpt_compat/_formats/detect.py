@@ -8,7 +8,7 @@ import os
 import re
 
 from .._errors import CheckpointError, DamagedCheckpointError, warn
-from .._paths import local_path, without_suffix
+from .._paths import is_part_of_folder, local_path, without_suffix
 from .._text import listing, show
 from .base import Checkpoint
 from .safetensors_file import MAX_HEADER, SafetensorsFile
@@ -60,14 +60,14 @@ def _locate(path: str) -> str:
         if _is_dcp(without_suffix(path)):  # A sharded save dropped the suffix.
             return without_suffix(path)
         raise FileNotFoundError(errno.ENOENT, "No such checkpoint", path)
-    name, folder = os.path.basename(path), without_suffix(path)
+    folder = without_suffix(path)
     newer = folder != path and _is_dcp(folder)
     if newer and os.path.getmtime(os.path.join(folder, _METADATA)) > os.path.getmtime(path):
         warn(
             f"Reading {show(path, 1000)}, but the folder {show(folder, 1000)} is newer. A sharded "
             "save to the same name goes there."
         )
-    if os.path.isfile(path) and (name == _METADATA or name.endswith(".distcp")):
+    if os.path.isfile(path) and is_part_of_folder(path):
         return os.path.dirname(path) or os.curdir
     return path
 

@@ -118,9 +118,10 @@ class TorchFile(Checkpoint):
         )
 
     def _torch_load(self, weights_only: bool, mapped: bool) -> Any:
-        # Torch maps only whole zip files, and picks another loader for this suffix.
+        # Torch maps only whole zip files with UTF-8 names, and has another loader for this suffix.
         can_map = self.key is None and isinstance(self, ZipFile) and self.is_uncompressed
-        mapped = mapped and can_map and not self.path.endswith(".safetensors")
+        is_plain = self.path.isprintable() and not self.path.endswith(".safetensors")
+        mapped = mapped and can_map and is_plain
         source = self.path if mapped else io.BufferedReader(self.window.part(0, self.size))
         with scopes.hold(safe_load=True) if weights_only else contextlib.nullcontext():
             return torch.load(source, "cpu", weights_only=weights_only, mmap=mapped)
@@ -152,6 +153,9 @@ class ZipFile(TorchFile):
         super().__init__(window, path, key)
         with self.reading():
             self._archive = zipfile.ZipFile(window)
+            # In a cut file, `zipfile` settles for an archive that is stored inside it.
+            if min((info.header_offset for info in self._archive.infolist()), default=0):
+                raise zipfile.BadZipFile("its list of records is missing")
         infos = [info for info in self._archive.infolist() if not info.filename.endswith("/")]
         self.records = {info.filename.partition("/")[2]: info for info in infos}
         self.is_uncompressed = all(info.compress_type == zipfile.ZIP_STORED for info in infos)
@@ -246,8 +250,8 @@ class OldFile(TorchFile):
             raise pickle.UnpicklingError(
                 f"{show(self.path, 1000)} is in torch's old format, which torch "
                 f"{torch.__version__} refuses under weights_only=True. Rewrite it with "
-                "`torchckpt-compat convert SOURCE DESTINATION`, which runs no code from it, or "
-                "pass weights_only=False if you trust it."
+                "`torchckpt-compat convert SOURCE DESTINATION`, which runs no code for plain "
+                "data and dense tensors, or pass weights_only=False if you trust it."
             )
         return super()._torch_load(weights_only, mapped)
 
