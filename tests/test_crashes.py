@@ -1,5 +1,6 @@
 """Whatever kills a save, the path holds wholly the old checkpoint or wholly the new one."""
 
+import contextlib
 import errno
 import io
 import itertools
@@ -46,6 +47,17 @@ def step_in(path):
 
 def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*"))
+
+
+@contextlib.contextmanager
+def disk_full_at(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def killed(kind, moments, folder):
@@ -118,21 +130,16 @@ def test_data_is_synced_before_the_commit_and_the_folder_after(tmp_path, kind, m
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_full_disk_at_any_byte(tmp_path, kind):
-    path, limits = tmp_path / "x", resource.getrlimit(resource.RLIMIT_FSIZE)
+    path = tmp_path / "x"
     WRITERS[kind](state(1, 2000), path)
     before = files_in(tmp_path)
     size = max(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
     words = "too large"
     if kind not in ("file", "folder"):  # The others pass on their library's error.
         words += "|disk full|unexpected pos|write failed|iostream"
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     for limit in (0, 100, size // 2, size - 300, size - 1):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
-        try:
-            with pytest.raises(Exception, match=words):
-                WRITERS[kind](state(2, 2000), path)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        with disk_full_at(limit), pytest.raises(Exception, match=words):
+            WRITERS[kind](state(2, 2000), path)
         assert (step_in(path), files_in(tmp_path)) == (1, before)
 
 
@@ -142,20 +149,15 @@ def test_a_zip_inside_a_cut_file_does_not_pass_for_its_end(tmp_path, kind):
         return {**state(step), "blob": torch.tensor(list(inner.getvalue()), dtype=torch.uint8)}
 
     torch.save(state(0, 1), inner := io.BytesIO())
-    path, limits = tmp_path / "x", resource.getrlimit(resource.RLIMIT_FSIZE)
+    path = tmp_path / "x"
     WRITERS[kind](nested(1), path)
     whole = path.read_bytes()
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     for size in (len(whole) - 100, whole.index(inner.getvalue()) + inner.tell()):
         (tmp_path / "cut").write_bytes(whole[:size])
         with pytest.raises(compat.DamagedCheckpointError, match="cut short"):
             fetch(tmp_path / "cut")
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-        try:
-            with pytest.raises((OSError, RuntimeError)):
-                WRITERS[kind](nested(2), path)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        with disk_full_at(size), pytest.raises((OSError, RuntimeError)):
+            WRITERS[kind](nested(2), path)
         assert path.read_bytes() == whole
 
 

@@ -7,6 +7,7 @@ import re
 
 from ._text import show
 
+METADATA = ".metadata"
 _SUFFIX = re.compile(r"(?<=[^/\\])(\.(pt|pth|ckpt|bin|pkl|safetensors))(\.tar)?$", re.IGNORECASE)
 # `Path` turns the two slashes of a URL into one.
 _URL = re.compile(r"[a-z][a-z0-9+.-]+(://|::)|(s3a?|gs|gcs|az|abfss?|hdfs|oci|https?|hf):/", re.I)
@@ -34,4 +35,4 @@ def without_suffix(path: str) -> str:
 
 def is_part_of_folder(path: str) -> bool:
     """Whether a file is named as DCP names its own."""
-    return os.path.basename(path) == ".metadata" or path.endswith(".distcp")
+    return os.path.basename(path) == METADATA or path.endswith(".distcp")

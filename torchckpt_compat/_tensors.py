@@ -68,3 +68,21 @@ def _picks_own_state(value: object) -> bool:
     hooks = ("__getstate__", "__reduce__")
     custom = any(getattr(kind, hook, None) is not getattr(object, hook, None) for hook in hooks)
     return custom and not dataclasses.is_dataclass(value)
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether its values lie in memory of its own, as plain numbers."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or is_sharded(tensor) or tensor.layout != torch.strided:
+        return False
+    return not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def plain_values(tensor: Any) -> Any:
+    """A dense tensor's values, contiguous and on the CPU. It copies only if it must."""
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def box(corner: Iterable[int], sizes: Iterable[int]) -> tuple[slice, ...]:
+    """The index of a chunk in its whole tensor."""
+    return tuple(slice(at, at + size) for at, size in zip(corner, sizes))

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._disk.fingerprint import fingerprint, flat_bits, is_dense
+from .._disk.fingerprint import fingerprint, flat_bits
 from .._formats.base import Checkpoint, Objects, Progress
 from .._formats.detect import open_checkpoint
 from .._formats.stored import Lazy, realise
+from .._planning.template import flat
+from .._tensors import is_dense
 from .._text import count, show
-from .entries import Path, children, flat, is_pickled, is_tensor, leaves
+from .entries import Path, children, is_pickled, is_tensor, leaves
 from .output import FINE, FOUND, Result, progress, shortened, tensor_text
 
 _CHUNK = 1 << 20  # Elements that are compared at a time.

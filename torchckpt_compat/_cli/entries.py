@@ -42,10 +42,6 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, value
 
 
-def flat(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
 def _has_structure(value: Any, depth: int) -> bool:
     if not isinstance(value, (list, tuple)) or SCALARS.issuperset(map(type, value)):
         return False

@@ -16,8 +16,9 @@ from .._formats.base import Checkpoint
 from .._formats.skeleton import parts
 from .._formats.torch_file import OldFile, TorchFile, refuses_old_format
 from .._planning import drift
+from .._planning.template import flat
 from .._text import listing
-from .entries import Path, children, flat, is_pickled, is_tensor
+from .entries import Path, children, is_pickled, is_tensor
 
 
 class Finding(NamedTuple):

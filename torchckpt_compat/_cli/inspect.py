@@ -14,8 +14,9 @@ from .._errors import CheckpointError
 from .._formats.detect import open_checkpoint
 from .._formats.skeleton import foreign_name, parts
 from .._formats.torch_file import TorchFile
+from .._planning.template import flat
 from .._text import count, show
-from .entries import children, flat, is_pickled, is_tensor, leaves
+from .entries import children, is_pickled, is_tensor, leaves
 from .findings import findings
 from .origin import origin
 from .output import FINE, FOUND, Result, shortened, size_text, tensor_text

@@ -15,10 +15,10 @@ import secrets
 from typing import Any
 
 from .._errors import CheckpointError
+from .._paths import METADATA
 from .._text import show
 from . import atomic
 
-_METADATA = ".metadata"
 _DRAFT = f".metadata{atomic.SUFFIX}"
 # Lists the shards of a stock checkpoint that is being replaced, whose names do not mark them ours.
 _JOURNAL = f".replaced{atomic.SUFFIX}"
@@ -69,9 +69,9 @@ class Commit:
         if stock := [name for name in self._in_use() if not _OUR_SHARD.fullmatch(name)]:
             self._write(_JOURNAL, "\n".join(stock).encode())
         self._write(_DRAFT, pickle.dumps(metadata, 4))
-        atomic.inherit(self._path(_METADATA), self._path(_DRAFT))
+        atomic.inherit(self._path(METADATA), self._path(_DRAFT))
         atomic.sync(self.folder)
-        os.replace(self._path(_DRAFT), self._path(_METADATA))
+        os.replace(self._path(_DRAFT), self._path(METADATA))
         atomic.sync(self.folder)
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class Commit:
                 os.unlink(self._path(name))
 
     def _in_use(self) -> set[str]:
-        return self._shards_named_in(_METADATA)
+        return self._shards_named_in(METADATA)
 
     def _shards_named_in(self, name: str) -> set[str]:
         """Searches the bytes, which works for any release's metadata and unpickles nothing."""

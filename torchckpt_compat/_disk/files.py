@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import re
 import stat
-import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,13 +14,13 @@ import torch
 from .._formats.safetensors_file import DTYPES
 from .._opaque import without_opaque
 from .._paths import is_part_of_folder
+from .._tensors import plain_values
 from .._text import show
 from . import atomic
+from .write_errors import checking, plain_os_errors
 
 # What torch's own writer takes. It is a tenth faster than a file object for many small tensors.
 _PLAIN_NAME = re.compile(r"[^.\\][^\\]*")
-_ZIP_END = struct.Struct("<4s4xQ4x4s8xII2x")  # The zip64 locator, then the end record.
-_ZIP64_RECORD, _END_RECORD = 56, 22  # Bytes.
 
 
 def check_destination(path: str, overwrite: bool) -> None:
@@ -46,46 +44,6 @@ def write_file(state: Any, path: str, overwrite: bool, save_format: str) -> None
     atomic.make_folders(os.path.dirname(os.path.realpath(path)))
     with atomic.replacing(path, overwrite) as draft, plain_os_errors():
         write(draft)
-
-
-@contextlib.contextmanager
-def plain_os_errors() -> Iterator[None]:
-    """On a full disk, torch's zip writer buries the `OSError` under one about file positions."""
-    try:
-        yield
-    except RuntimeError as error:
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise
-
-
-@contextlib.contextmanager
-def checking(draft: str) -> Iterator[None]:
-    """Goes around a `torch.save` to a path, which misses errors in its last write and its close."""
-    with open(draft, "ab") as file:
-        yield
-        atomic.flush(file.fileno())  # Open all along, it is told of every failed write.
-    if _is_cut_zip(draft):
-        raise OSError(errno.EIO, "The file was not written in full. Is the disk full?")
-
-
-def _is_cut_zip(path: str) -> bool:
-    """The closing records must point to where they stand, unlike those of a zip inside a tensor.
-
-    `zipfile` would read every entry to tell, which costs a sixth of a save.
-    """
-    with open(path, "rb") as file:
-        if not b"PK\x03\x04".startswith(file.read(4)):
-            return False
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size - _ZIP_END.size))
-        tail = file.read().rjust(_ZIP_END.size)
-    locator, zip64_at, end, length, start = _ZIP_END.unpack(tail)
-    if end != b"PK\x05\x06":
-        return True
-    if locator == b"PK\x06\x07":
-        return zip64_at + _ZIP64_RECORD + _ZIP_END.size != size
-    return start + length + _END_RECORD != size
 
 
 def _torch_writer(state: Any) -> Any:
@@ -117,7 +75,7 @@ def _safetensors_writer(state: Any) -> Any:
     for key, value in state.items():
         if misfit := _misfit(key, value):
             raise ValueError(f"safetensors holds a flat dict of tensors, but {show(key)} {misfit}.")
-        tensor = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        tensor = plain_values(value)
         storage = tensor.untyped_storage().data_ptr()
         tensors[key] = tensor.clone() if storage in storages else tensor  # The format has no ties.
         storages.add(storage)

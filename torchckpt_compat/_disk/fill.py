@@ -21,8 +21,8 @@ from .._planning import layout
 from .._planning.load import Load
 from .._planning.outcome import Rules
 from .._planning.template import Template
+from .._tensors import box, is_dense
 from .._text import show
-from .fingerprint import is_dense
 from .group import Group
 from .state import State, is_stateful
 
@@ -138,8 +138,7 @@ class _FileSource:
             if tensor.read_into(target, request.storage_offsets):
                 return
             tensor = tensor.load()
-        corner = zip(request.storage_offsets, request.lengths)
-        target.copy_(tensor.detach()[tuple(slice(at, at + size) for at, size in corner)])
+        target.copy_(tensor.detach()[box(request.storage_offsets, request.lengths)])
 
 
 def _describe(value: Any) -> Any:

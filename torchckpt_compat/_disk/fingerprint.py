@@ -12,7 +12,7 @@ import torch
 
 from .._containers import MAX_DEPTH, SCALARS
 from .._opaque import Opaque
-from .._tensors import is_sharded
+from .._tensors import is_dense, is_sharded, plain_values
 
 _SAMPLE = 1024
 
@@ -77,17 +77,9 @@ class _Digests:
             yield (ctypes.c_ubyte * data.nbytes).from_address(data.data_ptr())
 
 
-def is_dense(tensor: Any) -> bool:
-    """Whether its values lie in memory of its own, as plain numbers."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or is_sharded(tensor) or tensor.layout != torch.strided:
-        return False
-    return not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
-
-
 def flat_bits(tensor: Any) -> Any:
     """A dense tensor's values in one run on the CPU."""
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    tensor = plain_values(tensor)
     return tensor.as_strided((tensor.numel(),), (1,))
 
 

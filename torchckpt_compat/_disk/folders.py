@@ -16,8 +16,8 @@ from .._planning.template import Template
 from .._text import cause, show
 from . import atomic
 from .commit import Commit
-from .files import plain_os_errors
 from .group import Group
+from .write_errors import plain_os_errors
 
 
 class _Planner(dcp.DefaultSavePlanner):

@@ -153,8 +153,7 @@ def why_off(name: str) -> str:
 
 def acting() -> frozenset[str]:
     """The patches that apply to a call made in this thread."""
-    known = _views.get(get_ident())  # This runs for every item of a DCP load.
-    return known or _view(get_ident(), lambda: _for_thread(get_ident()) | _kept_on("pin"))
+    return _view(get_ident(), lambda: _for_thread(get_ident()) | _kept_on("pin"))
 
 
 def wanted() -> frozenset[str]:

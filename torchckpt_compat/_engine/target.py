@@ -74,8 +74,6 @@ class Target:
             steps = (step for name, step in self._steps.items() if name in acting)
             chain = chains[acting] = tuple(dict.fromkeys(steps))
         if len(self._wrappers) == 1:
-            if len(chain) == 1:
-                return chain[0](wrapped, instance, args, kwargs)
             return _run(chain, wrapped, instance, args, kwargs)
         # A foreign wrapper can hide an older one of ours. Only the outermost acts.
         outer = getattr(self._running, "token", None)

@@ -8,7 +8,7 @@ import os
 import re
 
 from .._errors import CheckpointError, DamagedCheckpointError, warn
-from .._paths import is_part_of_folder, local_path, without_suffix
+from .._paths import METADATA, is_part_of_folder, local_path, without_suffix
 from .._text import listing, show
 from .base import Checkpoint
 from .safetensors_file import MAX_HEADER, SafetensorsFile
@@ -16,7 +16,6 @@ from .shards import LFS_POINTER, is_lfs_pointer
 from .torch_file import OLD_MAGIC, OldFile, ZipFile
 from .window import Window, open_file
 
-_METADATA = ".metadata"
 _LOOKED_AT = 1000  # Entries of a folder that are examined to explain it.
 _OTHER_FILES = {
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
@@ -52,7 +51,7 @@ def open_checkpoint(path: object, trusted: bool) -> Checkpoint:
 
 
 def _is_dcp(folder: str) -> bool:
-    return os.path.isfile(os.path.join(folder, _METADATA))
+    return os.path.isfile(os.path.join(folder, METADATA))
 
 
 def _locate(path: str) -> str:
@@ -62,7 +61,7 @@ def _locate(path: str) -> str:
         raise FileNotFoundError(errno.ENOENT, "No such checkpoint", path)
     folder = without_suffix(path)
     newer = folder != path and _is_dcp(folder)
-    if newer and os.path.getmtime(os.path.join(folder, _METADATA)) > os.path.getmtime(path):
+    if newer and os.path.getmtime(os.path.join(folder, METADATA)) > os.path.getmtime(path):
         warn(
             f"Reading {show(path, 1000)}, but the folder {show(folder, 1000)} is newer. A sharded "
             "save to the same name goes there."

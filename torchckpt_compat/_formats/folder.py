@@ -14,9 +14,11 @@ import torch
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from .._errors import CheckpointError, DamagedCheckpointError
+from .._paths import METADATA
 from .._planning import recipes
 from .._planning.saved import Place, Saved
 from .._planning.whole import Everything, Rebuilder
+from .._tensors import box
 from .._text import cause, show
 from .base import Checkpoint, Damage, Objects, Progress, selected
 from .metadata import MetadataReader
@@ -24,7 +26,6 @@ from .shards import LFS_POINTER, Shards, is_lfs_pointer
 from .stored import Lazy, Stored
 from .torch_file import ItemDamagedError, ZipFile
 
-METADATA = ".metadata"
 _MAX_CUT_AXES = 12
 
 
@@ -57,9 +58,9 @@ class Entry(Lazy):
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         for chunk in self.chunks:
             if 0 not in chunk.sizes:
-                box = tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes))
+                part = tensor[box(chunk.offsets, chunk.sizes)]
                 index = MetadataIndex(self.key, chunk.offsets)
-                self.folder.shards.read(index, [0] * len(box), tensor[box], self.objects)
+                self.folder.shards.read(index, [0] * len(chunk.offsets), part, self.objects)
         return tensor
 
 
@@ -189,7 +190,7 @@ def _tiles(shape: tuple[int, ...], chunks: list[Any]) -> bool:
     if len(cut) > _MAX_CUT_AXES:
         return sum(math.prod(sizes) for _, sizes in boxes) == math.prod(shape)
     corners: Counter[tuple[int, ...]] = Counter()
-    for weight, (at, sizes) in [(-1, whole), *((1, box) for box in boxes)]:
+    for weight, (at, sizes) in [(-1, whole), *((1, chunk) for chunk in boxes)]:
         for far in itertools.product((0, 1), repeat=len(cut)):
             corner = tuple(at[axis] + sizes[axis] * end for axis, end in zip(cut, far))
             corners[corner] += weight * (-1) ** sum(far)

@@ -73,7 +73,8 @@ class Stored(Lazy):
             type(n) is int and n >= 0 for n in numbers
         ):
             raise ValueError("a tensor has an impossible shape")
-        if self._span() and (self.offset + self._span()) * self.dtype.itemsize > self.storage.size:
+        span = _span(self.shape, self.strides)
+        if span and (self.offset + span) * self.dtype.itemsize > self.storage.size:
             raise ValueError("a tensor is larger than its storage")
 
     def __setstate__(self, state: object) -> None:
@@ -83,7 +84,8 @@ class Stored(Lazy):
         """Tensors that are loaded with one `shared` keep sharing their storages."""
         width = self.dtype.itemsize
         if shared is None:
-            data, offset = self.storage.read(self.offset * width, self._span() * width), 0
+            size = _span(self.shape, self.strides) * width
+            data, offset = self.storage.read(self.offset * width, size), 0
         else:
             if self.storage.key not in shared:
                 shared[self.storage.key] = self.storage.read(0, self.storage.size)
@@ -123,16 +125,18 @@ class Stored(Lazy):
         torch.autograd.graph.increment_version(target)  # As an in-place copy would.
         return True
 
-    def _span(self) -> int:
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
-
 
 def realise(value: Any) -> Any:
     """Loads every tensor that is still on disk. Tied tensors stay tied."""
     shared: dict[str, Any] = {}
     return substitute(value, lambda part: part.load(shared) if type(part) is Stored else part)
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 def _is_plain_memory(tensor: Any) -> bool:
@@ -142,7 +146,7 @@ def _is_plain_memory(tensor: Any) -> bool:
     if odd or not tensor.is_cpu or tensor.is_quantized:
         return False
     # FSDP frees a tensor's memory by resizing its storage to nothing.
-    end = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    end = _span(tensor.shape, tensor.stride())
     needed = (tensor.storage_offset() + end) * tensor.element_size()
     return not tensor.numel() or needed <= tensor.untyped_storage().nbytes()
 

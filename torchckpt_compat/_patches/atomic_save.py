@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from .._disk import atomic
-from .._disk.files import checking
+from .._disk.write_errors import checking
 from .._engine.record import Patch
 from .._engine.report import acted
 from .._errors import warn

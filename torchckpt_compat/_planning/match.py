@@ -65,7 +65,7 @@ class Matcher:
         if node in self.edits.taken:
             return
         if node.has_tensor and node.is_leaf and saved.is_tensor(key):  # By far the most common.
-            self.match.reads[key] = self.entries.get(key, node.value)
+            self.match.reads[key] = self.destination(node)
             return
         if node.is_leaf and key in saved.items:
             return self._read(key, node, exact=node.exact or not rules.structure)

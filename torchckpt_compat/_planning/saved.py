@@ -9,7 +9,7 @@ from typing import Any
 from .._containers import MAX_DEPTH
 from .._text import show
 from . import layout
-from .template import Path, flat, too_deep
+from .template import Path, depth_first, flat, too_deep
 
 # A list entry that left no trace was an empty dict. More than this many means a false index.
 MAX_GAPS = 1_000_000
@@ -39,11 +39,7 @@ class Place:
         return max(recorded, 1 + max(map(int, self.children), default=-1))
 
     def walk(self) -> Iterator[Place]:
-        pending = [self]
-        while pending:
-            place = pending.pop()
-            yield place
-            pending.extend(reversed(place.children.values()))
+        return depth_first(self)
 
     def items(self) -> Iterator[str]:
         return (place.item for place in self.walk() if place.item is not None)

@@ -71,11 +71,7 @@ class Node:
         return path if flat(path) == self.key else (self.key,)
 
     def walk(self) -> Iterator[Node]:
-        pending = [self]
-        while pending:
-            node = pending.pop()
-            yield node
-            pending.extend(reversed(node.children.values()))
+        return depth_first(self)
 
     def leaves(self) -> Iterator[Node]:
         return (node for node in self.walk() if node.is_leaf)
@@ -204,3 +200,12 @@ class Template:
             if type(value) is Opaque and node not in self.holds_opaque[-1:]:
                 self.holds_opaque.append(node)
         return False
+
+
+def depth_first(top: Any) -> Iterator[Any]:
+    """A template's node or a saved place, and everything below it, in order."""
+    pending = [top]
+    while pending:
+        part = pending.pop()
+        yield part
+        pending.extend(reversed(part.children.values()))

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .._containers import SCALARS
-from .._tensors import is_a, is_sharded
+from .._tensors import box, is_a, is_sharded
 
 
 class Tensors:
@@ -81,5 +81,5 @@ def _gather_shards(tensor: Any) -> Any:
     dist.all_gather_object(everyone, own, group)
     whole = torch.empty(tensor.size(), dtype=tensor.dtype, device="cpu")
     for corner, part in (shard for shards in everyone for shard in shards):
-        whole[tuple(slice(at, at + size) for at, size in zip(corner, part.shape))] = part
+        whole[box(corner, part.shape)] = part
     return whole
