@@ -31,6 +31,12 @@ WRITERS = sorted(
 )
 
 
+class Attributes(dict):
+    def __init__(self, **values):
+        super().__init__(**values)
+        self.__dict__ = self
+
+
 def unpack(name, folder):
     """Unpacks a fixture archive, such as `torch-2.3.1`, and returns where."""
     with zipfile.ZipFile(FIXTURES / f"{name}.zip") as archive:

@@ -14,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import torchckpt_compat as compat
 
-from helpers import TORCH, python
+from helpers import TORCH, Attributes, python
 from ranks import shard, sharded_tensor
 from scenarios import same, save
 
@@ -233,12 +233,6 @@ def test_a_module_with_a_sibling_is_real_whatever_else_wraps_it():
     model.act, elsewhere = nn.ReLU(), nn.DataParallel(model.module)
     twice = compat.portable(compat.portable(model.state_dict()))
     assert list(twice) == list(elsewhere.state_dict()) == ["module.weight", "module.bias"]
-
-
-class Attributes(dict):
-    def __init__(self, **values):
-        super().__init__(**values)
-        self.__dict__ = self
 
 
 class Dotted(dict):

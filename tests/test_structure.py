@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 import torchckpt_compat as compat
 
-from helpers import TORCH, edit_metadata, refused
+from helpers import TORCH, Attributes, edit_metadata, refused
 from scenarios import Run, load, same, save
 
 FLATTENS = pytest.mark.skipif(TORCH < (2, 4), reason="needs the flattening of torch 2.4")
@@ -284,3 +284,10 @@ def test_an_optimizer_without_state_in_a_list_resumes_in_torch_2_3s_form(tmp_pat
     save({"o": [{"state": {}, "param_groups": groups, "w": ONE}]}, tmp_path)
     state = {"o": [{"state": {0: {"momentum_buffer": None}}, "param_groups": groups, "w": ONE}]}
     assert "state" in load(state, tmp_path)["o"][0]
+
+
+@FLATTENS
+def test_a_dict_whose_keys_are_its_attributes_has_no_stale_ones(tmp_path):
+    entry = Attributes(rate=0)
+    state = load({"stages": [entry]}, save({"stages": [{"rate": 1}, {"rate": 2}]}, tmp_path))
+    assert state["stages"][0].rate == state["stages"][0]["rate"] == entry.rate == 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Callable, Mapping, Set
+from types import MappingProxyType
 from typing import Any
 
 ABSENT: Any = object()
@@ -53,6 +54,20 @@ def with_changes(container: Any, changes: dict[Any, Any]) -> Any:
     if isinstance(container, tuple):
         return getattr(container, "_make", type(container))(result)
     return result
+
+
+def emptied(mapping: Any) -> Any:
+    """An empty mapping of the same class and settings."""
+    if isinstance(mapping, MappingProxyType):
+        return {}
+    try:
+        empty = copy.copy(mapping)
+    except KeyError:  # Its `__getattr__` answers `copy`'s questions with the wrong error.
+        empty = type(mapping)()
+    empty.clear()
+    if type(mapping).__dictoffset__ and vars(mapping) is mapping:  # Its keys are its attributes.
+        empty.__dict__ = empty
+    return empty
 
 
 def looks_integer(key: object) -> bool:

@@ -6,12 +6,11 @@ checkpoint keeps no trace. The guide's containers keep their keys and their leng
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Callable, MutableMapping
 from typing import Any, Protocol
 
-from .._containers import looks_integer
+from .._containers import emptied, looks_integer
 from . import drift, layout, recipes
 from .recipes import Recipe
 from .saved import Place, Saved
@@ -125,7 +124,5 @@ def _is_torchs(node: Node) -> bool:
 
 def _empty_like(guide: Node | None, place: Place) -> Any:
     if guide is not None and isinstance(guide.value, dict) and type(guide.value) is not dict:
-        empty = copy.copy(guide.value)
-        empty.clear()
-        return empty
+        return emptied(guide.value)
     return layout.empty_mapping(place.container[0], place.container[2]) if place.container else {}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._containers import MAX_DEPTH, SCALARS, with_changes
+from .._containers import MAX_DEPTH, SCALARS, emptied, with_changes
 from .._opaque import Opaque
 from .._tensors import holds_sharded, is_a, is_sharded, parts_of
 from .._text import cause, show
@@ -88,7 +88,7 @@ class Porter:
 
     def _mapping(self, value: Any, prefix: str, depth: int) -> Any:
         renaming = Renaming(value, self._live)
-        result = self._memo[id(value)] = _emptied(value) if self._snapshot else value
+        result = self._memo[id(value)] = emptied(value) if self._snapshot else value
         entries = list(value.items())
         # In sorted order, so that ranks whose dicts are ordered differently gather alike.
         for index in sorted(range(len(entries)), key=lambda i: _text(entries[i][0])):
@@ -103,7 +103,7 @@ class Porter:
         if result is value:
             if all(new[0] is k and new[1] is v for new, (k, v) in zip(entries, value.items())):
                 return value
-            result = _emptied(value)
+            result = emptied(value)
         for name, inner in entries:
             result[name] = inner
         if (versions := versions_of(value)) is not None:
@@ -155,16 +155,3 @@ class Porter:
 
 def _text(key: object) -> str:
     return "(tensor)" if isinstance(key, torch.Tensor) else str(key)
-
-
-def _emptied(mapping: Any) -> Any:
-    if isinstance(mapping, MappingProxyType):
-        return {}
-    try:
-        empty = copy.copy(mapping)
-    except KeyError:  # Its `__getattr__` answers `copy`'s questions with the wrong error.
-        empty = type(mapping)()
-    empty.clear()
-    if type(mapping).__dictoffset__ and vars(mapping) is mapping:  # Its keys are its attributes.
-        empty.__dict__ = empty
-    return empty
