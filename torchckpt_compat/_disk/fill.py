@@ -57,7 +57,10 @@ def fill(
         else:
             source = _FileSource(checkpoint, objects, verify)
         state = State(template)
-        load = Load(planner, state.value, Rules(True, True, True), lambda rule, keys: None)
+        # A file's record was made in this process, from keys that have been unpickled already.
+        trusted = objects is Objects.ANY or not isinstance(checkpoint, Folder)
+        rules = Rules(legacy=True, structure=True, drift=True, trusted=trusted)
+        load = Load(planner, state.value, rules, lambda rule, keys: None)
         load.set_up(lambda own: planner.set_up_planner(own, source.metadata, group.rank <= 0))
         return getattr(checkpoint, "digest", None), load.plan(planner.create_local_plan)
 

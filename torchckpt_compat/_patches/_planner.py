@@ -36,7 +36,7 @@ def _set_up(wrapped: Wrapped, planner: Any, args: Args, kwargs: Kwargs) -> None:
     # up to 2.3, and through its fallback from 2.5.
     stock_can = verdict("legacy_flattening")[0] == NOT_NEEDED or f"{DCP}._version" in sys.modules
     legacy = stock_can or is_acting("legacy_flattening")
-    rules = Rules(legacy, is_acting("saved_structure"), is_acting("drifted_keys"))
+    rules = Rules(legacy, is_acting("saved_structure"), is_acting("drifted_keys"), trusted=True)
     enabled = {rule for rule, (name, _) in _CHANGES.items() if is_acting(name)}
 
     def report(rule: str, keys: list[str]) -> None:

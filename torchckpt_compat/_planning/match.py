@@ -54,7 +54,9 @@ class Matcher:
         """For the planner that consolidates a checkpoint, whose template torch made up."""
         for key in filter(wanted, self.saved.items):
             self.stage(key, self.template.leaves.get(key))
-        recipe = Rebuilder(self.saved, Everything(self.match.reads.__contains__))
+        recipe = Rebuilder(
+            self.saved, Everything(self.match.reads.__contains__), self.rules.trusted
+        )
         if built := recipe.recipe(self.saved.root, ""):
             self.match.writes.append((self.template.root, built))
         return self.match
@@ -191,7 +193,7 @@ class Matcher:
         lenient = node.kind is Kind.OPAQUE
         guide = self.template.opened(node) if lenient else node
         source = SiteSource(self, guide, lenient)
-        recipe = Rebuilder(self.saved, source).recipe(place, key, guide)
+        recipe = Rebuilder(self.saved, source, self.rules.trusted).recipe(place, key, guide)
         if recipe is None:
             return False
         self.match.sites.append(source.site)

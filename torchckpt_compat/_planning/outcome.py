@@ -15,6 +15,7 @@ class Rules:
     legacy: bool  # Containers that torch 2.3 saved as one item.
     structure: bool  # Lists, empty dicts, None, opaque and key types.
     drift: bool
+    trusted: bool  # Whether a dict key that the record holds as a pickle may be unpickled.
     partial: bool = False
 
 

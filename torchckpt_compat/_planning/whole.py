@@ -51,7 +51,7 @@ class Everything:
 
 
 class Rebuilder:
-    def __init__(self, saved: Saved, source: Source, trusted: bool = True) -> None:
+    def __init__(self, saved: Saved, source: Source, trusted: bool) -> None:
         self._saved, self._source, self._trusted = saved, source, trusted
 
     def recipe(self, place: Place, key: str, guide: Node | None = None) -> Recipe | None:
