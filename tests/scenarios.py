@@ -4,8 +4,10 @@ A scenario builds the state that was saved (`done=True`) or a restarted job's te
 """
 
 import inspect
+import math
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, UserList, deque
+from collections.abc import Mapping
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -188,20 +190,41 @@ def _no_dist(function):
     return {"no_dist": not torch.distributed.is_initialized()} if takes_it else {}
 
 
-def same(got, want):
-    """Equality that also tells a tensor from a number, a list from a tuple, and 0 from "0"."""
+def same(got, want, layout=True, tolerance=0):
+    """Equality, bit for bit, that also tells a list from a tuple, and 0 from "0".
+
+    With `layout`, mappings must also have the same class and order, which stock DCP does not keep.
+    """
     if isinstance(want, Run):
-        return torch.allclose(torch.tensor(got.losses()), torch.tensor(want.losses()), atol=1e-6)
+        losses = zip(got.losses(), want.losses())
+        return all(math.isclose(g, w, rel_tol=tolerance, abs_tol=tolerance) for g, w in losses)
     if isinstance(want, torch.Tensor):
         return isinstance(got, torch.Tensor) and got.dtype == want.dtype and torch.equal(got, want)
-    if isinstance(want, dict):
-        keys = isinstance(got, dict) and got.keys() == want.keys()
-        return keys and all(same(got[key], want[key]) for key in want)
+    if isinstance(want, Mapping):
+        if not isinstance(got, Mapping) or _typed_keys(got, layout) != _typed_keys(want, layout):
+            return False
+        same_class = type(got) is type(want) or not layout
+        return same_class and all(same(got[key], want[key], layout, tolerance) for key in want)
     if type(got) is not type(want):
         return False
-    if isinstance(want, (list, tuple)):
-        return len(got) == len(want) and all(map(same, got, want))
+    if isinstance(want, (list, tuple, deque, UserList)):
+        pairs = zip(got, want)
+        return len(got) == len(want) and all(same(g, w, layout, tolerance) for g, w in pairs)
     return got == want
+
+
+def same_values(got, want):
+    """For a load that has no record of the layout, and no template that supplies it."""
+    return same(got, want, layout=False)
+
+
+def same_as_fixture(got, want):
+    """A fixture's run was trained by another release on another CPU, which round differently."""
+    return same(got, want, layout=False, tolerance=1e-6)
+
+
+def _typed_keys(mapping, ordered):
+    return (list if ordered else set)((type(key), key) for key in mapping)
 
 
 def outcome(name, folder):
@@ -212,7 +235,8 @@ def outcome(name, folder):
         runs = {key: value for key, value in state.items() if isinstance(value, Run)}
         try:
             load(state, folder)
-            return "right" if same({**state, **runs}, SCENARIOS[name](True)) else "wrong", ""
+            is_right = same_as_fixture({**state, **runs}, SCENARIOS[name](True))
+            return "right" if is_right else "wrong", ""
         except (Exception, dcp.CheckpointException) as error:
             cause = next(iter(error.failures.values()))[0] if hasattr(error, "failures") else error
             return "error", f"{type(cause).__name__}: {cause}".splitlines()[0]

@@ -1,6 +1,7 @@
 """Generated objects and state dicts for the property tests."""
 
-from collections import OrderedDict
+from collections import OrderedDict, UserDict, UserList, deque, namedtuple
+from collections.abc import Mapping
 
 import torch
 from hypothesis import strategies as st
@@ -52,10 +53,38 @@ def states(keys=names, empty_dicts=True):
     return st.dictionaries(names, values, min_size=1, max_size=3)
 
 
+Pair = namedtuple("Pair", "left right")
+# "a.b" beside "a" and "b", and 0 beside "0", give different paths one flat name.
+colliding_names = st.sampled_from(["a", "b", "a.b", "b.a", "0", "a.0", 0])
+
+
+def rich_states(keys=names):
+    """State with tensors in tuples, and with mappings and sequences of other classes."""
+
+    def containers(inner):
+        mappings = st.dictionaries(keys, inner, max_size=3)
+        sequences = st.lists(inner, max_size=3)
+        return st.one_of(
+            *(mappings.map(kind) for kind in (dict, OrderedDict, UserDict)),
+            *(sequences.map(kind) for kind in (list, tuple, deque, UserList)),
+            st.builds(Pair, inner, inner),
+        )
+
+    values = st.recursive(scalars | tensors | tensors, containers, max_leaves=10)
+    return st.dictionaries(keys, values, min_size=1, max_size=3)
+
+
 def blank(value):
     """A template of the same structure, with other values."""
-    if isinstance(value, dict):
-        return {key: blank(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return [blank(part) for part in value]
+    if isinstance(value, Mapping):
+        return type(value)({key: blank(part) for key, part in value.items()})
+    if isinstance(value, list) or (tensors_in(value) and not isinstance(value, torch.Tensor)):
+        return getattr(value, "_make", type(value))([blank(part) for part in value])
     return torch.zeros_like(value) if isinstance(value, torch.Tensor) else -1
+
+
+def tensors_in(value):
+    if isinstance(value, (Mapping, list, tuple, deque, UserList)):
+        parts = value.values() if isinstance(value, Mapping) else value
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [value] if isinstance(value, torch.Tensor) else []

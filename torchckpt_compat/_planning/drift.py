@@ -28,7 +28,7 @@ def _before(minor: int) -> Releases:
     return Releases(before=(2, minor))
 
 
-# tests/test_drift_table.py names the rows that a new torch needs.
+# tests/planning/test_drift_table.py names the rows that a new torch needs.
 GROUP_KEYS = (
     Drift("capturable", "lambd", False),  # ASGD
     Drift("capturable", "rho", False),  # Adadelta

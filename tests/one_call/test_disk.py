@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import torchckpt_compat as compat
 
 from helpers import OLD_FORMAT_IS_SAFE, TORCH, WRITERS, flip, python, unpack
-from scenarios import SCENARIOS, Run, same, save
+from scenarios import SCENARIOS, Run, same, same_as_fixture, same_values, save
 from strategies import blank, names, states
 
 ONE = torch.ones(2)
@@ -35,7 +35,7 @@ def test_a_run_resumes_with_and_without_the_patches(tmp_path, written_by, patche
         # Up to 2.3, `weights_only` refuses the Counter that holds the milestones.
         assert fetch(tmp_path / "a.pt", state, weights_only=TORCH >= (2, 4)) is state
         assert same(state, {"run": Run(3, "Adam", "multi_step")})
-        assert same(
+        assert same_as_fixture(
             fetch(written_by("2.16.0") / "fresh_adam", {"run": Run(0, "Adam")})["run"],
             Run(3, "Adam"),
         )
@@ -47,14 +47,14 @@ def test_a_run_resumes_with_and_without_the_patches(tmp_path, written_by, patche
 def test_everything_that_each_release_wrote_loads(written_by, writer):
     folder = written_by(writer)
     for name, build in SCENARIOS.items():
-        assert same(fetch(folder / name, build(False)), build(True)), name
+        assert same_as_fixture(fetch(folder / name, build(False)), build(True)), name
     for name in ("weights", "filled_containers", "changed_schedule", "tensor_list", "gap_in_list"):
-        assert same(fetch(folder / name), SCENARIOS[name](True)), name
+        assert same_values(fetch(folder / name), SCENARIOS[name](True)), name
     for name in ("adam.pt", "adam-old-format.pt", "fresh_adam"):
         weights_only = None if OLD_FORMAT_IS_SAFE or "old" not in name else False
         state, run = fetch(folder / name, weights_only=weights_only), Run(0, "Adam")
         run.load_state_dict(state.get("run", state))
-        assert same(run, Run(3, "Adam")), name
+        assert same_as_fixture(run, Run(3, "Adam")), name
 
 
 @pytest.mark.skipif(OLD_FORMAT_IS_SAFE, reason="this torch reads it")
@@ -160,8 +160,8 @@ def test_safetensors_with_ties_views_and_a_module(tmp_path):
         "s": ONE[0] > 0,
     }
     path = store(state, tmp_path / "x.pt", save_format="safetensors")
-    assert same(safetensors.torch.load_file(path), state)
-    assert same(fetch(path), state)
+    assert same_values(safetensors.torch.load_file(path), state)
+    assert same_values(fetch(path), state)
     assert same(fetch(path, {"t": torch.zeros(3, 2).double()}), {"t": grid.t().double()})
     model = torch.nn.Linear(2, 2)
     loaded = fetch(store(model, tmp_path / "m", save_format="safetensors"), torch.nn.Linear(2, 2))

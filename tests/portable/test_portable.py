@@ -16,7 +16,7 @@ import torchckpt_compat as compat
 
 from helpers import TORCH, Attributes, python
 from ranks import shard, sharded_tensor
-from scenarios import same, save
+from scenarios import same, same_values, save
 
 FULL = torch.arange(8.0).reshape(4, 2)
 WRAPPERS = {
@@ -259,4 +259,4 @@ def test_ranks_may_order_their_keys_differently(two_ranks):
         entries = [("a", shard(FULL)), ("b", shard(FULL + 10))]
         return compat.portable(dict(entries[:: 1 - 2 * rank]))
 
-    assert same(two_ranks(task), [{"a": FULL, "b": FULL + 10}] * 2)
+    assert same_values(two_ranks(task), [{"a": FULL, "b": FULL + 10}] * 2)

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import torchckpt_compat as compat
 
 from helpers import TORCH, refused
-from scenarios import SCENARIOS, Run, load, same, save
+from scenarios import SCENARIOS, Run, load, same, same_as_fixture, save
 
 FLATTENS = pytest.mark.skipif(TORCH < (2, 4), reason="needs the flattening of torch 2.4")
 OLD_AND_NEW = pytest.mark.parametrize("writer", ["2.3.1", "2.6.0"])
@@ -66,7 +66,7 @@ def test_a_renamed_run_resumes_across_releases(written_by, writer):
     run = Run(1, "AdamW", "step")
     planner = Editing(lambda key: key.replace("new.", "run.", 1))
     load({"new": run}, written_by(writer) / "adamw_step_lr", planner=planner)
-    assert same(run, Run(3, "AdamW", "step"))
+    assert same_as_fixture(run, Run(3, "AdamW", "step"))
 
 
 @FLATTENS
@@ -83,7 +83,7 @@ def test_removing_an_optimizer_also_removes_its_empty_state(written_by):
     planner = Editing(lambda key: None if "optim" in key else key)
     load({"run": run}, written_by("2.6.0") / "fresh_adam", planner=planner)
     assert not run.optimizer.state
-    assert same(run.model.state_dict(), Run(3, "Adam").model.state_dict())
+    assert same_as_fixture(run.model.state_dict(), Run(3, "Adam").model.state_dict())
 
 
 def test_an_added_key_is_loaded(tmp_path):
@@ -206,7 +206,7 @@ def test_a_listed_name_outside_optimizers_and_schedulers_is_missing(tmp_path, ke
 def test_a_renamed_fresh_optimizer_gets_its_moments(written_by, writer):
     run, planner = Run(0, "Adam"), Editing(lambda key: key.replace("new.", "run.", 1))
     load({"new": run}, written_by(writer) / "fresh_adam", planner=planner)
-    assert same(run, Run(3, "Adam"))
+    assert same_as_fixture(run, Run(3, "Adam"))
 
 
 def test_items_that_a_subclass_takes_out_of_the_plan_leave_no_empty_tensors(written_by):

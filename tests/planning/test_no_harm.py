@@ -14,7 +14,7 @@ import torchckpt_compat as compat
 
 from helpers import TORCH, refused
 from scenarios import load, same, save
-from strategies import blank, names, states
+from strategies import blank, names, states, tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchckpt_compat.CompatWarning")
 any_keys = names | st.integers(0, 2)
@@ -37,13 +37,6 @@ def emptied(value, draw):
     if isinstance(value, list):
         return [emptied(part, draw) for part in value][: draw(st.integers(0, 3))]
     return blank(value)
-
-
-def tensors_in(value):
-    if isinstance(value, (dict, list)):
-        parts = value.values() if isinstance(value, dict) else value
-        return [tensor for part in parts for tensor in tensors_in(part)]
-    return [value] if isinstance(value, torch.Tensor) else []
 
 
 @given(states(any_keys))

@@ -23,7 +23,7 @@ import torchckpt_compat as compat
 
 import strategies
 from helpers import OLD_FORMAT_IS_SAFE, TORCH, WRITERS
-from scenarios import Run, same
+from scenarios import Run, same, same_as_fixture
 
 PROTOCOLS = st.sampled_from([3, 4, 5])
 pytestmark = pytest.mark.filterwarnings("error:Detected pickle protocol")
@@ -81,7 +81,7 @@ def test_protocol_5_files_of_every_release_load(written_by, writer):
         torch.load(path, weights_only=True)
     run = Run(0, "Adam")
     run.load_state_dict(torch.load(path, weights_only=True))
-    assert same(run, Run(3, "Adam"))
+    assert same_as_fixture(run, Run(3, "Adam"))
 
 
 @given(strategies.data, PROTOCOLS)

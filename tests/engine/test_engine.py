@@ -4,11 +4,14 @@ import asyncio
 import io
 import logging
 import os
+import sys
 import threading
+from abc import ABCMeta
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import wrapt
 
 import torchckpt_compat as compat
 from torchckpt_compat._engine.record import Patch, Releases
@@ -37,15 +40,23 @@ def test_the_defaults_are_on_where_torch_needs_them():
     assert states("failed", "waiting") == set()
 
 
+def proxies_in_torch():
+    """Every wrapt object in torch's modules and in their classes."""
+    modules = [module for name, module in sys.modules.copy().items() if name.startswith("torch")]
+    modules = [module for module in modules if not module.__name__.startswith("torchckpt")]
+    values = [value for module in modules for value in vars(module).values()]
+    values += [
+        part for kind in values if type(kind) in (type, ABCMeta) for part in vars(kind).values()
+    ]
+    return [value for value in values if issubclass(type(value), wrapt.FunctionWrapper)]
+
+
 def test_off_means_gone():
     compat.install(*compat.status())
+    assert len(proxies_in_torch()) > 8
     compat.uninstall()
+    assert proxies_in_torch() == []
     assert torch.save is torch.serialization.save
-    owners = [torch.serialization, torch._weights_only_unpickler, dcp, dcp.state_dict_loader]
-    owners += [dcp.state_dict_saver, dcp.DefaultLoadPlanner, dcp.FileSystemReader]
-    owners += [torch._weights_only_unpickler.Unpickler]
-    left = [k for owner in owners for k, v in vars(owner).items() if type(v).__name__ == "Wrapper"]
-    assert left == []
     assert protocol() == 2
 
 

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import torchckpt_compat as compat
 
 from helpers import ROOT, TORCH, WRITERS, environment, refused, torchrun
-from scenarios import SCENARIOS, Run, load, outcome, same
+from scenarios import SCENARIOS, Run, load, outcome, same, same_as_fixture
 
 FLATTENS = pytest.mark.skipif(TORCH < (2, 4), reason="this torch reads such checkpoints itself")
 
@@ -26,7 +26,7 @@ def test_every_scenario_resumes(written_by, writer):
 def test_optimizers_and_schedulers_resume_without_a_warning(written_by, writer):
     for name, build in SCENARIOS.items():
         if "run" in build(False):
-            assert same(load(build(False), written_by(writer) / name), build(True)), name
+            assert same_as_fixture(load(build(False), written_by(writer) / name), build(True)), name
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_partial_load_reads_an_item_whose_template_gained_a_tensor(written_by)
         written_by("2.3.1") / "settings",
         planner=dcp.DefaultLoadPlanner(allow_partial_load=True),
     )
-    assert same(
+    assert same_as_fixture(
         state["trainer"]["data"], {"name": "wiki", "mix": {"web.v2": 0.7}, "new": torch.zeros(1)}
     )
 

@@ -30,7 +30,7 @@ from helpers import (
     release,
     run,
 )
-from scenarios import SCENARIOS, Run, load, same, save
+from scenarios import SCENARIOS, Run, load, same, same_values, same_as_fixture, save
 
 ONE = torch.ones(2)
 MARK = torch.full((64,), 0x41, dtype=torch.uint8)
@@ -257,7 +257,7 @@ def test_a_converted_adam_continues_on_stock_torch(cli, written_by, writer):
     with compat.unpatched():
         run.load_state_dict(torch.load("adam.pt", weights_only=True))
         assert same(load(SCENARIOS["weights"](False), "folder"), SCENARIOS["weights"](True))
-    assert same(run, Run(3, "Adam"))
+    assert same_as_fixture(run, Run(3, "Adam"))
 
 
 def test_a_round_trip_through_every_format(cli):
@@ -273,7 +273,7 @@ def test_a_round_trip_through_every_format(cli):
     assert same(torch.load("c.data", weights_only=False), state)
     assert cli("diff", "a.pt", "b").code == 0
     assert cli("convert", "b", "m.safetensors", "--select", "m", "--portable").code == 0
-    assert same(compat.load_state_dict_from_disk("m.safetensors"), {"w": ONE, "tied": ONE})
+    assert same_values(compat.load_state_dict_from_disk("m.safetensors"), {"w": ONE, "tied": ONE})
     assert cli("convert", "a.pt", "d.pt").code == 0
     assert len({w.data_ptr() for w in torch.load("d.pt", weights_only=False)["m"].values()}) == 1
 
