@@ -4,7 +4,8 @@ Importing the package installs its default patches. It imports neither torch nor
 module runs at interpreter start-up, so everything heavy is loaded on first use.
 """
 
-from . import _engine, _patches
+from . import _patches
+from ._engine import scopes as _scopes
 from ._engine.scopes import install, patched, uninstall, unpatched
 from ._errors import CheckpointError, CompatWarning, DamagedCheckpointError, UnreadKeysWarning
 
@@ -58,4 +59,4 @@ def __dir__() -> list[str]:
 
 
 del TYPE_CHECKING
-_engine.scopes.start(_patches.__name__, _patches.ON_BY_DEFAULT)
+_scopes.start(_patches.__name__, _patches.ON_BY_DEFAULT, _patches.GROUPS)

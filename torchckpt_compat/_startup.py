@@ -11,6 +11,6 @@ def run() -> None:
     The package had to be imported to read the switch and report a misspelt word. Forgetting
     that import lets the program's own `import torchckpt_compat` install the patches.
     """
-    if not switch.read(scopes.names()).at_startup:
+    if not switch.read().at_startup:
         scopes.uninstall()
         sys.modules.pop("torchckpt_compat", None)  # A virtual environment runs this twice.

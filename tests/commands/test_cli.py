@@ -30,7 +30,7 @@ from helpers import (
     release,
     run,
 )
-from scenarios import SCENARIOS, Run, load, same, same_values, same_as_fixture, save
+from scenarios import SCENARIOS, Run, load, same, same_as_fixture, same_values, save
 
 ONE = torch.ones(2)
 MARK = torch.full((64,), 0x41, dtype=torch.uint8)

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 import wrapt
 
 import torchckpt_compat as compat
-from torchckpt_compat._engine.record import Patch, Releases
+from torchckpt_compat._engine.patch import Patch, Releases
 
 from helpers import TORCH, python
 from scenarios import load, save
@@ -144,12 +144,12 @@ def test_decorators_cover_the_body_of_each_kind_of_function():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_forked_while_another_thread_holds_the_lock_can_use_blocks():
-    from torchckpt_compat._engine import scopes
+    from torchckpt_compat._engine import state
 
     holding, done = threading.Event(), threading.Event()
 
     def hold():
-        with compat.unpatched(), scopes.lock:
+        with compat.unpatched(), state.lock:
             holding.set()
             done.wait()
 

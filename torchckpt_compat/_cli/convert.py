@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> Result:
         state = Porter(snapshot=False).convert(state)
     # Protocol 2, which stock torch reads without a warning.
     patches = {"pickle_protocol_5": False, "portable_save": False, "atomic_save": False}
-    with scopes.hold(large_pickles=True, **patches):
+    with scopes.freeze_for_thread(large_pickles=True, **patches):
         _write(state, destination, target, arguments.overwrite)
     data = {"source": source.path, "destination": destination, "format": target, "memory": memory}
     return Result(FINE, data, [f"Wrote {destination} ({target})"])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._containers import looks_integer
-from .._engine.record import release_of
+from .._engine.patch import release_of
 from .._formats.base import Checkpoint
 from .._formats.skeleton import parts
 from .._formats.torch_file import OldFile, TorchFile, refuses_old_format

@@ -16,16 +16,16 @@ from pathlib import Path
 import torch
 
 from .. import __version__
-from .._engine import scopes, switch
+from .._engine import switch
 from .._engine.report import status
 from .output import FINE, Result
 
 # Only a new interpreter can show what start-up does.
 _PROBE = """
 import json, sys
-scopes = sys.modules.get("torchckpt_compat._engine.scopes")
+state = sys.modules.get("torchckpt_compat._engine.state")
 custom = getattr(sys.modules.get("sitecustomize"), "__file__", None)
-print(json.dumps([bool(scopes and scopes.switched_on()), custom, sys.path[1:]]))
+print(json.dumps([bool(state and state.switched_on()), custom, sys.path[1:]]))
 """
 
 
@@ -49,7 +49,7 @@ def _start_up() -> tuple[str, str]:
         [sys.executable, "-c", _PROBE], capture_output=True, text=True, check=True
     )
     is_on, loaded, folders = json.loads(done.stdout.splitlines()[-1])
-    asked = switch.read(scopes.names())
+    asked = switch.read()
     if is_on:
         by_switch = asked.at_startup and not _activates(loaded)
         return (

@@ -79,7 +79,7 @@ def fill(
             else:
                 source.read(request, planner.resolve_tensor(request).detach())
 
-    with scopes.hold(legacy_flattening=False, saved_structure=False, drifted_keys=False):
+    with scopes.freeze_for_thread(legacy_flattening=False, saved_structure=False, drifted_keys=False):
         own_plan = group.step(plan, combine)
         group.step(lambda: source.check(own_plan.items))
         group.step(read)

@@ -65,7 +65,7 @@ def save_state_dict_to_disk(
             warn(message)
 
     # The pickle protocol follows the patches. Nothing else about this call does.
-    with scopes.hold(large_pickles=True, portable_save=False, atomic_save=False):
+    with scopes.freeze_for_thread(large_pickles=True, portable_save=False, atomic_save=False):
         agreed = group.step(prepare, lambda requests: [agreement.agree(requests)] * len(requests))
         if agreed.is_empty:
             return None

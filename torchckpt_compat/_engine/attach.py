@@ -7,11 +7,12 @@ import itertools
 import sys
 
 from .._errors import warn_without_raising
-from . import scopes
-from .record import OLDEST, Patch, Step, dotted, release_of
+from . import state
+from .patch import OLDEST, Patch, Step, dotted, release_of
 from .target import Target
 
 ACTIVE, OFF, WAITING, NOT_NEEDED, FAILED = "active", "off", "waiting", "not needed", "failed"
+_DYNAMO = "torch._dynamo"
 
 _targets: dict[str, Target] = {}
 _verdicts: dict[tuple[str, str], tuple[str, str]] = {}
@@ -21,23 +22,23 @@ _tickets = itertools.count()
 _latest = 0
 
 
-def record(name: str) -> Patch:
-    return importlib.import_module(f"{scopes.package}.{name}").PATCH
+def patch_named(name: str) -> Patch:
+    return importlib.import_module(f"{state.package}.{name}").PATCH
 
 
 def is_acting(name: str) -> bool:
     """Whether a patch is on for this thread and has passed its gate."""
-    return name in _applied and name in scopes.acting()
+    return name in _applied and name in state.acting()
 
 
 def verdict(name: str) -> tuple[str, str]:
     """The state that a patch has when it is switched on, and the reason."""
-    if not scopes.import_hook.arrived("torch"):
+    if not state.import_hook.arrived("torch"):
         return WAITING, "attaches when torch is imported"
     version = str(getattr(sys.modules["torch"], "__version__", "unknown"))
     if (name, version) not in _verdicts:
         try:
-            found = _judge(record(name), version)
+            found = _judge(patch_named(name), version)
         except Exception as error:
             found = FAILED, f"{type(error).__name__}: {error}"
         if found[0] == WAITING:
@@ -52,15 +53,19 @@ def update() -> None:
     So two updates can race, and the one that began last, on the newer facts, has the last word.
     """
     global _applied, _latest
-    with scopes.lock:
-        ticket, wanted = next(_tickets), scopes.wanted()
+    with state.lock:
+        ticket, wanted = next(_tickets), state.wanted()
     steps = _steps_by_target(wanted)
-    with scopes.lock:
+    state.import_hook.watch(_DYNAMO)
+    dynamo = sys.modules[_DYNAMO] if state.import_hook.arrived(_DYNAMO) else None
+    with state.lock:
         if ticket >= _latest:
             _latest = ticket
             _applied = frozenset(name for by_patch in steps.values() for name in by_patch)
             for path, target in list(_targets.items()):
                 target.update(steps.get(path, {}))
+                if dynamo is not None:
+                    target.hide_from_compiler(dynamo.disable)
 
 
 def _judge(patch: Patch, version: str) -> tuple[str, str]:
@@ -68,8 +73,8 @@ def _judge(patch: Patch, version: str) -> tuple[str, str]:
         return FAILED, f"torch {version} is older than {dotted(OLDEST)}, the oldest supported"
     for path in patch.wraps_if_present:
         _target(path)
-    scopes.import_hook.watch(patch.waits_for)
-    if not scopes.import_hook.arrived(patch.waits_for):
+    state.import_hook.watch(patch.waits_for)
+    if not state.import_hook.arrived(patch.waits_for):
         return WAITING, f"attaches when {patch.waits_for} is imported"
     needed, why = patch.gate(version)
     if not needed:
@@ -83,20 +88,20 @@ def _judge(patch: Patch, version: str) -> tuple[str, str]:
 
 def _target(path: str) -> Target:
     if path not in _targets:
-        scopes.import_hook.watch(_targets.setdefault(path, Target(path)).module)
+        state.import_hook.watch(_targets.setdefault(path, Target(path)).module)
     return _targets[path]
 
 
 def _steps_by_target(wanted: frozenset[str]) -> dict[str, dict[str, Step]]:
     steps: dict[str, dict[str, Step]] = {}
-    for name in filter(wanted.__contains__, scopes.names()):
-        state, why = verdict(name)
-        if state == FAILED and name not in _reported:
+    for name in filter(wanted.__contains__, state.defaults):
+        outcome, why = verdict(name)
+        if outcome == FAILED and name not in _reported:
             _reported.add(name)
             warn_without_raising(f"torchckpt_compat cannot apply {name}: {why}")
-        if state == ACTIVE:
-            patch = record(name)
+        if outcome == ACTIVE:
+            patch = patch_named(name)
             for path, step in {**patch.wraps, **patch.wraps_if_present}.items():
-                if scopes.import_hook.arrived(_target(path).module):
+                if state.import_hook.arrived(_target(path).module):
                     steps.setdefault(path, {})[name] = step
     return steps

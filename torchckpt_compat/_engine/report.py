@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 
-from . import attach, scopes
+from . import attach, scopes, state
 
 _logger = logging.getLogger("torchckpt_compat")
 _acted: Counter[str] = Counter()
@@ -14,7 +14,7 @@ _acted: Counter[str] = Counter()
 
 def acted(name: str, what: str) -> None:
     """Records that a patch changed a load or a save."""
-    with scopes.lock:
+    with state.lock:
         _acted[name] += 1
     _logger.info("%s: %s", name, what)
 
@@ -40,8 +40,8 @@ def status() -> Status:
     """For each patch: its state, the reason, and how often it acted. Imports no torch."""
     scopes.refresh()  # Another library may have dropped our wrapper along with its own.
     table = Status()
-    for name in scopes.names():
-        on = name in scopes.switched_on()
-        state, reason = attach.verdict(name) if on else (attach.OFF, scopes.why_off(name))
-        table[name] = PatchStatus(name, state, reason, _acted[name])
+    for name in state.defaults:
+        is_on = name in state.switched_on()
+        verdict = attach.verdict(name) if is_on else (attach.OFF, scopes.why_off(name))
+        table[name] = PatchStatus(name, *verdict, _acted[name])
     return table

@@ -3,6 +3,7 @@
 import os
 
 from .._errors import warn_without_raising
+from . import state
 
 VARIABLE = "TORCHCKPT_COMPAT"
 _ON = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")
@@ -18,11 +19,17 @@ class Switch:
         self.changes: dict[str, bool] = {}
 
 
-def spell(word: str) -> str:
-    return word.strip().lower().replace("-", "_")
+def patches_named(word: str) -> tuple[str, ...]:
+    """The patch with this name, or the members of the group. Empty for an unknown word."""
+    name = _spell(word)
+    return (name,) if name in state.defaults else state.groups.get(name, ())
 
 
-def read(names: tuple[str, ...]) -> Switch:
+def known_names() -> str:
+    return f"{', '.join(state.defaults)}, and the groups {', '.join(state.groups)}"
+
+
+def read() -> Switch:
     """Parses the variable. Later words win, and unknown ones are reported once."""
     text = os.environ.get(VARIABLE, "")
     switch, unknown, sign = Switch(), [], ""
@@ -31,9 +38,9 @@ def read(names: tuple[str, ...]) -> Switch:
             sign, token = token[0], token[1:]
         if not token:  # A sign with a space after it.
             continue
-        word = spell(token)
-        if word in names:
-            switch.changes[word] = sign != "-"
+        word = _spell(token)
+        if names := patches_named(word):
+            switch.changes.update(dict.fromkeys(names, sign != "-"))
         elif not sign and word in _ON + _OFF:
             switch.at_startup, switch.off = word in _ON, word in _OFF
         else:
@@ -43,6 +50,10 @@ def read(names: tuple[str, ...]) -> Switch:
         _reported.add(text)
         warn_without_raising(
             f"{VARIABLE} holds {', '.join(map(repr, unknown))}, which is not known and is ignored. "
-            f"Valid words: 1, 0, and +NAME or -NAME for {', '.join(names)}."
+            f"Valid words: 1, 0, and +NAME or -NAME for {known_names()}."
         )
     return switch
+
+
+def _spell(word: str) -> str:
+    return word.strip().lower().replace("-", "_")

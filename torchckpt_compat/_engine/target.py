@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import scopes
-from .record import Step
+from . import state
+from .patch import Step
 
 _LONGEST_CHAIN = 100
 
@@ -24,6 +24,7 @@ class Target:
         self._wrappers: list[Any] = []
         self._placed = False
         self._running = threading.local()
+        self._dispatch = self._run_steps
 
     def current(self) -> Any:
         """The attribute as it is now, or None. An inherited method does not count."""
@@ -49,6 +50,11 @@ class Target:
             setattr(self._owner(), self._name, wrapper)
         self._placed = bool(steps)
 
+    def hide_from_compiler(self, disable: Callable[[Any], Any]) -> None:
+        """Inside a compiled function, Dynamo would trace the patches, and warn or crash."""
+        if self._dispatch == self._run_steps:
+            self._dispatch = disable(self._run_steps)
+
     def _owner(self) -> Any:
         owner = sys.modules.get(self.module)
         for name in self._classes:
@@ -65,10 +71,13 @@ class Target:
         mock = vars(current).get("mock", current) if hasattr(current, "__dict__") else current
         return not (self._placed and type(mock).__module__ == "unittest.mock")
 
-    def _call(
+    def _call(self, token: object, *call: Any) -> Any:
+        return self._dispatch(token, *call)
+
+    def _run_steps(
         self, token: object, wrapped: Any, instance: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        acting, chains = scopes.acting(), self._chains
+        acting, chains = state.acting(), self._chains
         chain = chains.get(acting)
         if chain is None:
             steps = (step for name, step in self._steps.items() if name in acting)

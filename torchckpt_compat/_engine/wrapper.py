@@ -9,7 +9,7 @@ from typing import Any
 
 import wrapt
 
-from .record import Step
+from .patch import Step
 
 
 class Wrapper(wrapt.FunctionWrapper):

@@ -123,7 +123,7 @@ class TorchFile(Checkpoint):
         is_plain = self.path.isprintable() and not self.path.endswith(".safetensors")
         mapped = mapped and can_map and is_plain
         source = self.path if mapped else io.BufferedReader(self.window.part(0, self.size))
-        with scopes.hold(safe_load=True) if weights_only else contextlib.nullcontext():
+        with scopes.freeze_for_thread(safe_load=True) if weights_only else contextlib.nullcontext():
             return torch.load(source, "cpu", weights_only=weights_only, mmap=mapped)
 
 

@@ -18,3 +18,17 @@ ON_BY_DEFAULT = {
     "large_pickles": True,
     "safe_load": True,
 }
+
+GROUPS = {
+    "compatibility": (
+        "legacy_flattening",
+        "saved_structure",
+        "drifted_keys",
+        "newer_metadata",
+        "load_write_back",
+        "pickle_protocol_5",
+        "large_pickles",
+        "safe_load",
+    ),
+    "speed": ("direct_read",),
+}

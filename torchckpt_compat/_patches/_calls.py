@@ -15,6 +15,7 @@ _OWN_FRAMES = (
     "torchckpt_compat._patches",
     "wrapt",
     "torch.serialization",
+    "torch._dynamo.eval_frame",
 )
 _FOREIGN_FRAMES = 8  # How many frames another library's wrappers may put between torch and us.
 
@@ -42,7 +43,7 @@ def replaced(
 
 def held(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
     """Lets a load end with the patches that it began with."""
-    with scopes.hold():
+    with scopes.freeze_for_thread():
         return wrapped(*args, **kwargs)
 
 

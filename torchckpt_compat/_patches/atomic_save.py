@@ -7,7 +7,7 @@ from typing import Any
 
 from .._disk import atomic
 from .._disk.write_errors import checking
-from .._engine.record import Patch
+from .._engine.patch import Patch
 from .._engine.report import acted
 from .._errors import warn
 from .._text import show

@@ -7,7 +7,7 @@ import dataclasses
 import sys
 from typing import Any
 
-from .._engine.record import Patch
+from .._engine.patch import Patch
 from .._engine.report import acted
 from .._text import count
 from ._calls import DCP, Args, Kwargs, Wrapped, argument, replaced

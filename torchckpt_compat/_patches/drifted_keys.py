@@ -1,6 +1,6 @@
 """DCP fails on the keys that torch added to or removed from its optimizers and schedulers."""
 
-from .._engine.record import Patch
+from .._engine.patch import Patch
 from ._calls import DCP
 from ._loading import AROUND_LOAD
 from ._planner import PLANNER

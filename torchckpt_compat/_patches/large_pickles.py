@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._engine import scopes
-from .._engine.record import Patch
+from .._engine.patch import Patch
 from .._engine.report import acted
 from .._pickling import writer
 from ._calls import DCP, Args, Kwargs, Wrapped, saved_by_torch
@@ -29,12 +29,12 @@ def _is_bare_tensor(value: object) -> bool:
 
 def _pin(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
     """A DCP save writes in threads, which must find the patch on until it ends."""
-    with scopes.pin(PATCH.name):
+    with scopes.pin_for_all_threads(PATCH.name):
         return wrapped(*args, **kwargs)
 
 
 def _pin_until_done(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
-    pin = scopes.pin(PATCH.name).open()
+    pin = scopes.pin_for_all_threads(PATCH.name).open()
     try:
         result = wrapped(*args, **kwargs)
     except BaseException:

@@ -1,6 +1,6 @@
 """Torch 2.4 flattens every dict, and so misses the containers that 2.3 saved as one item."""
 
-from .._engine.record import Patch, Releases
+from .._engine.patch import Patch, Releases
 from ._calls import DCP
 from ._loading import AROUND_LOAD
 from ._planner import PLANNER

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from .._engine.record import Patch, Releases
+from .._engine.patch import Patch, Releases
 from .._engine.report import acted
 from .._text import listing
 from ._calls import DCP, Args, Kwargs, Wrapped, argument, replaced

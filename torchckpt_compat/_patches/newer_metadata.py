@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from .._engine.record import Patch
+from .._engine.patch import Patch
 from .._engine.report import acted
 from .._formats.metadata import MetadataReader, check_fields
 from .._text import cause

@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 from .._engine import scopes
-from .._engine.record import Patch
+from .._engine.patch import Patch
 from .._engine.report import acted
 from .._pickling import writer
 from ._calls import Args, Kwargs, Wrapped, is_given, saved_by_torch
@@ -22,7 +22,7 @@ def _mark_ordinary(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwarg
     named = {**getattr(wrapped, "keywords", {}), **kwargs}  # It may be a `functools.partial`.
     if is_given(args, named, 3, "pickle_protocol") or saved_by_torch():
         return wrapped(*args, **kwargs)
-    with scopes.hold():
+    with scopes.freeze_for_thread():
         _call.ordinary = True
         try:
             return wrapped(*args, **kwargs)

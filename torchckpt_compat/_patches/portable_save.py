@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._engine.record import Patch
+from .._engine.patch import Patch
 from .._engine.report import acted
 from .._errors import warn
 from .._portable.porter import Porter

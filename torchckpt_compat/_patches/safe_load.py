@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._engine.record import Patch
+from .._engine.patch import Patch
 from .._engine.report import acted
 from .._pickling import inert, reader, scan
 from ._calls import Args, Kwargs, Wrapped, argument, held

@@ -6,7 +6,7 @@ import copy
 from typing import Any
 
 from .._containers import substitute
-from .._engine.record import Patch
+from .._engine.patch import Patch
 from .._opaque import Opaque
 from ._calls import DCP, Args, Kwargs, Wrapped, argument, replaced
 from ._loading import AROUND_LOAD

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 from .._containers import looks_integer
-from .._engine.record import Releases
+from .._engine.patch import Releases
 from .template import DROP, Kind, Node
 
 KEEP = object()  # The template's value stays.

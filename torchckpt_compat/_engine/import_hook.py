@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 
 class ImportHook:
-    def __init__(self, on_arrival: Callable[[], None]) -> None:
-        self.on_arrival = on_arrival
+    def __init__(self) -> None:
+        self.on_arrival: Callable[[], None] = lambda: None
         self.watched = {"torch"}
         self.loading: set[str] = set()
         self._asking: set[tuple[int, str]] = set()
