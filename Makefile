@@ -16,6 +16,7 @@ lint: .venv/.ready-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # These three need micromamba, which provides the older releases.
 test-releases: .venv/.ready-for-tests

@@ -86,7 +86,7 @@ def main(kind, moments, folder):
     for name in ("torch._dynamo", "torch.distributed._tensor"):
         importlib.import_module(name)  # Or every child would spend its time on these.
     for name in ("save", "folders"):
-        importlib.import_module(f"torchckpt_compat._disk.{name}")
+        importlib.import_module(f"torchckpt_compat._api.{name}")
     run_save(kind, 0, folder)
     assert saved_step(folder) == 0
     seconds = max(run_save(kind, step, folder) for step in (1, 2))

@@ -12,10 +12,10 @@ from pathlib import Path
 sys.path[:0] = [str(Path(__file__).resolve().parent.parent / name) for name in ("", "tests")]
 
 import torch
+from torchckpt_compat._planning.layout import FORMAT
 from write_fixtures import pack
 
 import torchckpt_compat as compat
-from torchckpt_compat._planning.layout import FORMAT
 
 from helpers import FIXTURES, torchrun
 from ranks import shard

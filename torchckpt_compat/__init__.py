@@ -8,16 +8,15 @@ from . import _patches
 from ._engine import scopes as _scopes
 from ._engine.scopes import install, patched, uninstall, unpatched
 from ._errors import CheckpointError, CompatWarning, DamagedCheckpointError, UnreadKeysWarning
+from ._version import __version__ as __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._disk.load import load_state_dict_from_disk
-    from ._disk.save import save_state_dict_to_disk
+    from ._api.load import load_state_dict_from_disk
+    from ._api.save import save_state_dict_to_disk
     from ._engine.report import status
-    from ._opaque import opaque
     from ._portable import portable
-
-__version__ = "0.1.0"
+    from ._tree.opaque import opaque
 
 __all__ = [
     "CheckpointError",
@@ -36,10 +35,10 @@ __all__ = [
 ]
 
 _LAZY = {
-    "load_state_dict_from_disk": "_disk.load",
-    "opaque": "_opaque",
+    "load_state_dict_from_disk": "_api.load",
+    "opaque": "_tree.opaque",
     "portable": "_portable",
-    "save_state_dict_to_disk": "_disk.save",
+    "save_state_dict_to_disk": "_api.save",
     "status": "_engine.report",
 }
 

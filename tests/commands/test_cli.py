@@ -17,7 +17,7 @@ import torch
 
 import torchckpt_compat as compat
 from torchckpt_compat._cli import main
-from torchckpt_compat._formats.stored import Storage
+from torchckpt_compat._transfer.reading import Transfer
 
 from helpers import (
     OLD_FORMAT_IS_SAFE,
@@ -125,8 +125,7 @@ def test_the_old_format_is_flagged_where_torch_refuses_it_and_converts(cli, writ
 def test_inspect_reads_no_tensor_data(cli, monkeypatch):
     torch.save({"w": MARK}, "x.pt")
     save({"w": MARK, "t": (MARK,)}, "folder")
-    monkeypatch.setattr(Storage, "read", None)
-    monkeypatch.setattr("torchckpt_compat._formats.stored._fill", None)
+    monkeypatch.setattr(Transfer, "run", None)
     assert all("uint8 [64]  64 B" in cli("inspect", path).out for path in ("x.pt", "folder"))
 
 
@@ -416,3 +415,38 @@ def test_select_takes_a_prefix_of_a_flat_state_dict(cli):
         assert cli("convert", source, "enc.pt", "--select", "model.enc", "--overwrite").code == 0
         assert same(torch.load("enc.pt", weights_only=True), {"a": ONE, "b": ONE})
         assert "nothing under modl" in cli("convert", source, "x.pt", "--select", "modl").err
+
+
+@pytest.mark.parametrize("other", [{0: ONE}, (ONE,), deque([ONE])])
+def test_diff_sees_a_container_of_another_kind(cli, other):
+    torch.save({"x": [ONE]}, "a.pt")
+    torch.save({"x": other}, "b.pt")
+    done = cli("diff", "a.pt", "b.pt")
+    assert (done.code, f"x: type: a list in A, a {type(other).__name__} in B" in done.out) == (
+        1,
+        True,
+    )
+
+
+@pytest.mark.parametrize("write", [torch.save, save])
+def test_select_finds_what_inspect_lists_inside_a_tuple(cli, write):
+    write({"x": ({"w": ONE}, deque([{"w": ONE * 2}]))}, "a")
+    assert cli("convert", "a", "b.pt", "--select", "x.1.0").code == 0
+    assert same(torch.load("b.pt", weights_only=True), {"w": ONE * 2})
+
+
+def test_what_verify_passes_is_loaded_by_stock_torch_and_by_us(cli, tmp_path):
+    with compat.unpatched():
+        torch.save({"w": ONE}, "x.pt")
+    intact = (tmp_path / "x.pt").read_bytes()
+    variants = [intact + bytes(8192)]
+    for at in range(intact.index(b"PK\x01\x02"), len(intact)):
+        variants.append(intact[:at] + bytes([intact[at] ^ 1 << at % 8]) + intact[at + 1 :])
+    codes = set()
+    for data in variants:
+        (tmp_path / "x.pt").write_bytes(data)
+        codes.add(code := cli("verify", "x.pt").code)
+        if code == 0:
+            assert same(compat.load_state_dict_from_disk("x.pt"), {"w": ONE})
+            assert same(torch.load("x.pt", weights_only=True), {"w": ONE})
+    assert codes >= {0, 1}

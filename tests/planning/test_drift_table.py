@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from torchckpt_compat._planning import drift
+from torchckpt_compat._plan import drift
 
 from helpers import WRITERS
 from torch_keys import keys_of_this_torch

@@ -17,9 +17,9 @@ import pytest
 import torch
 
 import torchckpt_compat as compat
-from torchckpt_compat._disk import atomic, commit
-from torchckpt_compat._disk.folders import write_folder
-from torchckpt_compat._disk.group import Group
+from torchckpt_compat._api.folders import write_folder
+from torchckpt_compat._dcp.group import Group
+from torchckpt_compat._storage import atomic, commit
 
 from helpers import ROOT, TORCH, run
 from scenarios import save

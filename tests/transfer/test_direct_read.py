@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchckpt_compat as compat
-from torchckpt_compat._formats.window import Window
-from torchckpt_compat._patches import direct_read
+from torchckpt_compat._storage.local import LocalFile
 
 from helpers import TORCH, refused
 from ranks import shard
@@ -49,8 +48,7 @@ def test_any_tensor_gets_stocks_bits(shape, dtype, other, saved_layout, layout):
     stock, direct, one_call = (
         {"w": layout(torch.zeros(shape, dtype=other or dtype))} for _ in "abc"
     )
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(direct_read, "SMALLEST", 0)
+    with tempfile.TemporaryDirectory() as folder:
         load(stock, save({"w": saved_layout(values)}, folder))
         with compat.patched("direct_read"):
             load(direct, folder)
@@ -108,10 +106,10 @@ def test_a_cut_file_is_an_error(tmp_path):
 def test_resharding_reads_only_the_ranks_bytes(two_ranks, tmp_path, saved_axis, axis):
     def task(rank):
         save({"w": BIG if saved_axis is None else shard(BIG, saved_axis)}, tmp_path)
-        state, sizes, readinto = {"w": shard(BIG * 0, axis)}, [], Window.readinto
+        state, sizes, readinto = {"w": shard(BIG * 0, axis)}, [], LocalFile.read_into
         with compat.patched("direct_read"), pytest.MonkeyPatch.context() as patch:
             patch.setattr(
-                Window, "readinto", lambda *args: sizes.append(readinto(*args)) or sizes[-1]
+                LocalFile, "read_into", lambda *args: sizes.append(readinto(*args)) or sizes[-1]
             )
             load(state, tmp_path)
         return torch.equal(state["w"].to_local(), BIG.chunk(2, axis)[rank]), sum(sizes)

@@ -13,9 +13,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from .. import __version__
+from .._engine import scopes
 from .._errors import CheckpointError, CompatWarning, DamagedCheckpointError
 from .._text import cause, escape
+from .._version import __version__
 from .output import BAD_INPUT, FOUND, Result, emit, note
 
 _EXIT_CODES = "Exit codes: 0 all is well, 1 damage or differences were found, 2 bad input."
@@ -83,7 +84,11 @@ def _run(arguments: argparse.Namespace) -> Result:
         warnings.showwarning = _show_warning
         try:
             importlib.import_module("torch")
-            return importlib.import_module(f"{__name__}.{arguments.command}").run(arguments)
+            command = importlib.import_module(f"{__name__}.{arguments.command}")
+            if arguments.command == "status":
+                return command.run(arguments)
+            with scopes.freeze_for_thread(safe_load=True):
+                return command.run(arguments)
         except Exception as error:
             message = _explain(error)
             is_finding = (

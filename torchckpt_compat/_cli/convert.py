@@ -7,30 +7,32 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .._disk import commit, files
-from .._disk.group import Group
+from .._api import files
+from .._dcp.group import Group
 from .._engine import scopes
-from .._formats.base import Objects
+from .._formats.checkpoint import TrustLevel
 from .._formats.detect import open_checkpoint
-from .._paths import local_path, without_suffix
-from .._portable.porter import Porter
+from .._plan.whole import load_whole
+from .._portable.copier import PortableCopier
+from .._storage import commit
+from .._storage.paths import locate, without_suffix
 from .output import FINE, Result, note, progress, size_text
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    destination = local_path(arguments.destination)
+    destination = locate(arguments.destination).path
     target = arguments.to or _format_of(arguments.destination, destination)
     (commit if target == "dcp" else files).check_destination(destination, arguments.overwrite)
-    with open_checkpoint(arguments.source, arguments.trust) as source:
+    trust = TrustLevel.ANY if arguments.trust else TrustLevel.PLAIN
+    with open_checkpoint(locate(arguments.source), trust) as source:
         _refuse_the_source(source.path, destination)
         # Writing DCP items or safetensors can copy every tensor once more.
         memory = source.size * (1 if target == "torch" else 2)
         note(f"this needs up to {size_text(memory)} of memory, besides torch itself")
-        with progress("checking", source.size) as advance:
-            source.require_intact(True, advance)
-        state = source.load(Objects.ANY if arguments.trust else Objects.PLAIN, arguments.select)
+        with progress("reading", source.size) as advance:
+            state = load_whole(source, arguments.select, advance)
     if arguments.portable:
-        state = Porter(snapshot=False).convert(state)
+        state = PortableCopier(snapshot=False).convert(state)
     # Protocol 2, which stock torch reads without a warning.
     patches = {"pickle_protocol_5": False, "portable_save": False, "atomic_save": False}
     with scopes.freeze_for_thread(large_pickles=True, **patches):
@@ -66,7 +68,7 @@ def _write(state: Any, destination: str, target: str, overwrite: bool) -> None:
             hint = " Pick a flat dict of tensors with --select." if target == "safetensors" else ""
             raise ValueError(f"{error}{hint}") from error
     elif isinstance(state, Mapping):
-        from .._disk.folders import write_folder  # Importing DCP takes seconds.
+        from .._api.folders import write_folder  # Importing DCP takes seconds.
 
         write_folder(state, destination, overwrite, Group(alone=True))
     else:

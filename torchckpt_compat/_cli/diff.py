@@ -11,18 +11,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._disk.fingerprint import fingerprint, flat_bits
-from .._formats.base import Checkpoint, Objects, Progress
+from .._formats.checkpoint import Checkpoint, TrustLevel
 from .._formats.detect import open_checkpoint
-from .._formats.stored import Lazy, realise
-from .._planning.template import flat
-from .._tensors import is_dense
+from .._formats.manifest import Entry
+from .._plan.whole import outline, read_entries
+from .._storage.damage import refuse
+from .._storage.paths import locate
 from .._text import count, show
-from .entries import Path, children, is_pickled, is_tensor, leaves
+from .._torch.tensors import is_dense
+from .._transfer.reading import Progress
+from .._tree.fingerprint import fingerprint, flat_bits
+from .._tree.rules import is_tensor
+from .._tree.tree import Kind, Node, flat
+from .entries import ends, is_pickled, names_of, tree_of
 from .output import FINE, FOUND, Result, progress, shortened, tensor_text
 
 _CHUNK = 1 << 20  # Elements that are compared at a time.
-Entries = dict[str, tuple[Path, Any]]
+_LARGEST_EMPTY_DICT = 4096  # Bytes, as a DCP item.
+Names = tuple[Any, ...]
 
 
 class Difference(NamedTuple):
@@ -31,84 +37,106 @@ class Difference(NamedTuple):
     detail: str = ""
 
 
+class _Side:
+    """A part of one checkpoint, by flat key, so that formats with another nesting compare."""
+
+    def __init__(self, checkpoint: Checkpoint, value: Any, above: Names = ()) -> None:
+        self.checkpoint, top = checkpoint, tree_of(value)
+        self.leaves: dict[str, tuple[Names, Any]] = {}
+        for node in ends(top):
+            names = (*above, *names_of(node))
+            self.leaves[repr(names) if flat(names) in self.leaves else flat(names)] = (
+                names,
+                node.value,
+            )
+        containers = (node for node in top.walk() if node.children)
+        self.kinds = {(*above, *names_of(node)): _kind(node) for node in containers}
+
+    def read(self, value: Any) -> Any:
+        is_unread = type(value) is Entry
+        return read_entries(self.checkpoint, [value.key])[value.key] if is_unread else value
+
+    def part(self, keys: list[str]) -> _Side:
+        """Moves some leaves to a side of their own."""
+        part = _Side(self.checkpoint, {})
+        part.leaves, part.kinds = {key: self.leaves.pop(key) for key in keys}, self.kinds
+        return part
+
+    def is_empty_dict(self, value: Any) -> bool:
+        if is_pickled(value) and self.checkpoint.stored_size(value.key) < _LARGEST_EMPTY_DICT:
+            value = self.checkpoint.outline_of(value.key)
+        return isinstance(value, Mapping) and not value
+
+
 def run(arguments: argparse.Namespace) -> Result:
-    objects = Objects.ANY if arguments.trust else Objects.PLAIN
+    trust = TrustLevel.ANY if arguments.trust else TrustLevel.PLAIN
     with contextlib.ExitStack() as stack:
-        paths = arguments.a, arguments.b
-        a, b = (stack.enter_context(open_checkpoint(path, arguments.trust)) for path in paths)
-        a.require_intact(checksums=False)
-        b.require_intact(checksums=False)
-        comparison = _Comparison(a, b, stack.enter_context(progress("comparing", a.size)))
-        found = list(
-            comparison.entries(_entries(a.lazy(objects), ()), _entries(b.lazy(objects), ()))
-        )
+        sides = []
+        for path in (arguments.a, arguments.b):
+            checkpoint = stack.enter_context(open_checkpoint(locate(path), trust, checked=False))
+            refuse(checkpoint.damage(checksums=False))
+            checkpoint.refine([""], None)
+            sides.append(_Side(checkpoint, outline(checkpoint)))
+        advance = stack.enter_context(progress("comparing", sides[0].checkpoint.size))
+        found = list(_compare(*sides, advance=advance))
     data = {"same": not found, "differences": [difference._asdict() for difference in found]}
     lines = [f"{show(d.key) or '(top)'}: {d.kind}{d.detail and ': '}{d.detail}" for d in found]
     summary = count(len(found), "difference") if found else "No differences."
     return Result(FOUND if found else FINE, data, [*shortened(lines, arguments.all), summary])
 
 
-def _entries(value: Any, path: Path) -> Entries:
-    """By flat key, so that formats with another nesting can be compared."""
-    entries: Entries = {}
-    for own, part in leaves(value, path):
-        entries[repr(own) if flat(own) in entries else flat(own)] = own, part
-    return entries
+def _compare(a: _Side, b: _Side, *, advance: Progress) -> Iterator[Difference]:
+    for names in min(a.kinds, b.kinds, key=len):
+        kinds = a.kinds.get(names), b.kinds.get(names)
+        if None not in kinds and kinds[0] != kinds[1]:
+            yield Difference(flat(names), "type", f"a {kinds[0]} in A, a {kinds[1]} in B")
+    for key in [key for key in a.leaves if key in b.leaves]:
+        yield from _compare_leaf(key, a, b, advance)
+    # What is one item on one side, as DCP saves a tuple, may be many keys on the other.
+    for own, other in ((a, b), (b, a)):
+        keys = sorted(other.leaves)
+        for key in [key for key, (_, value) in own.leaves.items() if is_pickled(value)]:
+            span = slice(*(bisect.bisect_left(keys, key + end) for end in "./"))
+            if inside := [name for name in keys[span] if name in other.leaves]:
+                names, item = own.leaves.pop(key)
+                pair = _Side(own.checkpoint, own.read(item), names), other.part(inside)
+                yield from _compare(*(pair if own is a else pair[::-1]), advance=advance)
+    for own, other, name in ((a, b, "A"), (b, a, "B")):
+        for key, (_, value) in own.leaves.items():
+            # Flattening leaves no trace of an empty dict, so its absence says nothing.
+            if other.checkpoint.is_exact or not own.is_empty_dict(value):
+                detail = tensor_text(value) if is_tensor(value) else ""
+                yield Difference(key, f"only in {name}", detail)
 
 
-class _Comparison:
-    def __init__(self, a: Checkpoint, b: Checkpoint, advance: Progress) -> None:
-        self._exact, self._advance = (a.is_exact, b.is_exact), advance
-
-    def entries(self, *sides: Entries) -> Iterator[Difference]:
-        for key in [key for key in sides[0] if key in sides[1]]:
-            yield from self._values(key, sides[0].pop(key), sides[1].pop(key))
-        # What is one item on one side, as torch 2.3 saved it, may be many keys on the other.
-        for own, other in (sides, sides[::-1]):
-            names = sorted(other)
-            for key in [key for key, (_, value) in own.items() if is_pickled(value)]:
-                span = slice(*(bisect.bisect_left(names, key + end) for end in "./"))
-                if inside := {name: other.pop(name) for name in names[span] if name in other}:
-                    path, item = own.pop(key)
-                    opened = _entries(item.load(), path)
-                    yield from self.entries(
-                        *((opened, inside) if own is sides[0] else (inside, opened))
-                    )
-        for side, name, other_is_exact in zip(sides, "AB", self._exact[::-1]):
-            for key, (_, value) in side.items():
-                # Flattening leaves no trace of an empty dict, so its absence says nothing.
-                if other_is_exact or not _is_empty_dict(value):
-                    yield Difference(
-                        key, f"only in {name}", tensor_text(value) if is_tensor(value) else ""
-                    )
-
-    def _values(self, key: str, *sides: tuple[Path, Any]) -> Iterator[Difference]:
-        (path_a, a), (path_b, b) = sides
-        self._advance(a.nbytes if isinstance(a, Lazy) else 0)
-        if all(self._exact) and path_a != path_b:
-            yield Difference(key, "key", f"{show(repr(path_a))} in A, {show(repr(path_b))} in B")
-        a, b = (value.load() if is_pickled(value) else value for value in (a, b))
-        if children(a) or children(b):
-            yield from self.entries(_entries(a, path_a), _entries(b, path_b))
-        elif is_tensor(a) and is_tensor(b):
-            yield from _tensors(key, a, b)
-        elif is_tensor(a) or is_tensor(b) or fingerprint(realise(a)) != fingerprint(realise(b)):
-            kind = "value" if type(a) is type(b) else "type"
-            yield Difference(key, kind, _where(a, b))
+def _compare_leaf(key: str, a: _Side, b: _Side, advance: Progress) -> Iterator[Difference]:
+    (names_a, x), (names_b, y) = a.leaves.pop(key), b.leaves.pop(key)
+    advance(x.nbytes if type(x) is Entry else 0)
+    if a.checkpoint.is_exact and b.checkpoint.is_exact and names_a != names_b:
+        yield Difference(key, "key", f"{show(repr(names_a))} in A, {show(repr(names_b))} in B")
+    x, y = a.read(x) if is_pickled(x) else x, b.read(y) if is_pickled(y) else y
+    if is_tensor(x) and is_tensor(y):
+        if tuple(x.shape) != tuple(y.shape) or x.dtype != y.dtype:
+            kind = "shape" if tuple(x.shape) != tuple(y.shape) else "dtype"
+            yield Difference(key, kind, f"{tensor_text(x)} in A, {tensor_text(y)} in B")
+        else:
+            yield from _tensors(key, a.read(x), b.read(y))
+    elif tree_of(x).children or tree_of(y).children:
+        sides = _Side(a.checkpoint, x, names_a), _Side(b.checkpoint, y, names_b)
+        yield from _compare(*sides, advance=advance)
+    elif is_tensor(x) or is_tensor(y) or fingerprint(x) != fingerprint(y):
+        yield Difference(key, "value" if type(x) is type(y) else "type", _where(x, y))
 
 
-def _is_empty_dict(value: Any) -> bool:
-    if is_pickled(value) and value.nbytes < 4096:
-        value = value.item().outline()
-    return isinstance(value, Mapping) and not value
+def _kind(node: Node) -> str:
+    """DCP keeps neither a mapping's class nor a list's, so those count by their family."""
+    family = next(
+        (kind for kind in (list, tuple) if isinstance(node.value, kind)), type(node.value)
+    )
+    return "dict" if node.kind is Kind.DICT else family.__name__
 
 
 def _tensors(key: str, a: Any, b: Any) -> Iterator[Difference]:
-    if tuple(a.shape) != tuple(b.shape) or a.dtype != b.dtype:
-        kind = "shape" if tuple(a.shape) != tuple(b.shape) else "dtype"
-        yield Difference(key, kind, f"{tensor_text(a)} in A, {tensor_text(b)} in B")
-        return
-    a, b = (value.load() if isinstance(value, Lazy) else value for value in (a, b))
     if not (is_dense(a) and is_dense(b)):
         if fingerprint(a) != fingerprint(b):
             yield Difference(key, "value", "a sparse, quantized or other special tensor differs")

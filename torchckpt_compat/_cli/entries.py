@@ -1,51 +1,32 @@
-"""Walks an outline, where tensors and DCP items are still on disk."""
+"""Describes the parts of an outline, where tensors and DCP items are still on disk."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from .._containers import MAX_DEPTH, SCALARS
-from .._formats.stored import Lazy
-
-Path = tuple[Any, ...]
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or (isinstance(value, Lazy) and value.shape is not None)
+from .._formats.manifest import Entry
+from .._tree.rules import STATE
+from .._tree.tree import Kind, Node, Tree
 
 
 def is_pickled(value: Any) -> bool:
-    """A DCP item that holds some Python value."""
-    return isinstance(value, Lazy) and value.shape is None
+    """Whether it is a DCP item that holds some Python value."""
+    return type(value) is Entry and value.shape is None
 
 
-def children(value: Any) -> list[tuple[Any, Any]]:
-    """The parts of a dict, or of a sequence with more in it than plain data. Else nothing."""
-    if isinstance(value, Mapping):
-        return list(value.items())
-    return list(enumerate(value)) if _has_structure(value, 0) else []
+def tree_of(value: Any) -> Node:
+    """The same leaves that a save and a load see. Keys that print alike all stay."""
+    tree = Tree(value, STATE, ambiguous=())
+    return (Tree(value, STATE, ambiguous=tree.collisions) if tree.collisions else tree).root
 
 
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """An empty dict counts as a leaf, except at the top."""
-    if len(path) > MAX_DEPTH:
-        raise ValueError(
-            f"The state is nested more than {MAX_DEPTH} levels deep, or contains itself."
-        )
-    parts = children(value)
-    for name, part in parts:
-        yield from leaves(part, (*path, name))
-    if not parts and (path or not isinstance(value, Mapping)):
-        yield path, value
+def ends(top: Node) -> Iterator[Node]:
+    """The leaves, and the empty dicts below the top."""
+    is_empty_top = top.kind is Kind.DICT and not top.children
+    return (node for node in top.walk() if not node.children and not is_empty_top)
 
 
-def _has_structure(value: Any, depth: int) -> bool:
-    if not isinstance(value, (list, tuple)) or SCALARS.issuperset(map(type, value)):
-        return False
-    return depth > MAX_DEPTH or any(
-        isinstance(part, (Mapping, Lazy, torch.Tensor)) or _has_structure(part, depth + 1)
-        for part in value
-    )
+def names_of(node: Node) -> tuple[Any, ...]:
+    """The dict keys and positions that lead to a node."""
+    return tuple(reversed([part.name for part in (node, *node.above())][:-1]))

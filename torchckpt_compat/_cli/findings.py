@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._containers import looks_integer
 from .._engine.patch import release_of
-from .._formats.base import Checkpoint
-from .._formats.skeleton import parts
-from .._formats.torch_file import OldFile, TorchFile, refuses_old_format
-from .._planning import drift
-from .._planning.template import flat
+from .._formats.checkpoint import Checkpoint
+from .._formats.torch_file import OldFile, TorchFile
+from .._plan import drift
 from .._text import listing
-from .entries import Path, children, is_pickled, is_tensor
+from .._torch.serialization import allowed_globals, refuses_old_format
+from .._tree.containers import looks_integer
+from .._tree.tree import Kind, Node, Path, flat
+from .entries import is_pickled, tree_of
 
 
 class Finding(NamedTuple):
@@ -26,10 +26,10 @@ class Finding(NamedTuple):
     patch: str | None
 
 
-def findings(checkpoint: Checkpoint, outline: Any) -> list[Finding]:
+def findings(checkpoint: Checkpoint, top: Node) -> list[Finding]:
     if isinstance(checkpoint, TorchFile):
         return list(_in_file(checkpoint))
-    return list(_in_folder(checkpoint, outline)) if checkpoint.format == "dcp" else []
+    return list(_in_folder(checkpoint, top)) if checkpoint.format == "dcp" else []
 
 
 def _in_file(file: TorchFile) -> Iterator[Finding]:
@@ -43,24 +43,19 @@ def _in_file(file: TorchFile) -> Iterator[Finding]:
         yield Finding(f"weights_only=True refuses the opcodes of protocol {label}", "safe_load")
     elif label > 2 and _release() >= (2, 4):
         yield Finding(f"weights_only=True loads it, but warns about protocol {label}", "safe_load")
-    allowed = torch._weights_only_unpickler._get_allowed_globals()
+    allowed = allowed_globals()
     if refused := sorted(name for name in unpickler.globals if name not in allowed):
         problem = f"weights_only=True refuses {listing(refused)}: allow-list or trust them"
         yield Finding(problem, None)
 
 
-def _in_folder(folder: Any, outline: Any) -> Iterator[Finding]:
+def _in_folder(folder: Any, top: Node) -> Iterator[Finding]:
     release, is_legacy = _release(), "storage_meta" not in vars(folder.metadata)
     if tolerated := folder.reader.tolerated:
         yield Finding(f"it cannot read .metadata, with {', '.join(tolerated)}", "newer_metadata")
-    containers = list(_containers(outline, ()))
-    dicts = [(path, value) for path, value in containers if isinstance(value, Mapping)]
-    pickled = [
-        (*path, name)
-        for path, value in containers
-        for name, part in children(value)
-        if is_pickled(part)
-    ]
+    containers = [node for node in top.walk() if node.children]
+    dicts = [node for node in containers if node.kind is Kind.DICT]
+    pickled = [node.path for node in top.leaves() if is_pickled(node.value)]
     if is_legacy and release >= (2, 4) and (keys := _pickled_containers(folder, pickled)):
         outcome = (
             "it reports missing keys"
@@ -68,14 +63,14 @@ def _in_folder(folder: Any, outline: Any) -> Iterator[Finding]:
             else "its fallback undoes a planner's edits"
         )
         yield Finding(f"{listing(keys)}: saved as one item, so {outcome}", "legacy_flattening")
-    plain = [flat(p) for p, value in dicts if p and not any(is_tensor(v) for _, v in parts(value))]
+    plain = [node.key for node in dicts if node.parent and not node.has_tensor]
     if not is_legacy and release < (2, 4) and plain:
         yield Finding(f"{listing(plain)}: flattened, so it reports missing keys", "saved_structure")
-    numbered = [flat(p) for p, value in dicts if any(looks_integer(str(key)) for key in value)]
-    if keys := numbered + [flat(p) for p, value in containers if isinstance(value, list)]:
+    numbered = [node.key for node in dicts if any(map(looks_integer, node.children))]
+    if keys := numbered + [node.key for node in containers if node.kind is Kind.LIST]:
         problem = "it reads only the entries that the template has, and makes keys strings"
         yield Finding(f"{listing(keys)}: {problem}", "saved_structure")
-    if keys := [key for path, value in dicts for key in _drifted(path, value)]:
+    if keys := [key for node in dicts for key in _drifted(node.path, node.value)]:
         yield Finding(f"{listing(keys)}: not saved, so it reports missing keys", "drifted_keys")
     if (2, 2) <= release < (2, 4) and (keys := [flat(path) for path in pickled if len(path) == 1]):
         yield Finding(f"{listing(keys)}: dcp.load does not hand them back", "load_write_back")
@@ -85,19 +80,12 @@ def _release() -> tuple[int, int]:
     return release_of(torch.__version__) or (99, 0)
 
 
-def _containers(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if inner := children(value):
-        yield path, value
-        for name, part in inner:
-            yield from _containers(part, (*path, name))
-
-
 def _pickled_containers(folder: Any, paths: list[Path]) -> list[str]:
     """Enough of them to list. Each has to be opened to tell."""
     keys = []
-    for key in (key for key in map(flat, paths[:2000]) if folder.saved.is_pickle(key)):
+    for key in (key for key in map(flat, paths[:2000]) if folder.manifest.is_pickle(key)):
         with contextlib.suppress(Exception):  # Damage is for `verify` to report.
-            keys += [key] if children(folder.entry(key).item().outline()) else []
+            keys += [key] if tree_of(folder.outline_of(key)).children else []
     return keys
 
 

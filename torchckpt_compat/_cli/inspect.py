@@ -11,12 +11,16 @@ from typing import Any
 import torch
 
 from .._errors import CheckpointError
+from .._formats.checkpoint import Checkpoint, TrustLevel
 from .._formats.detect import open_checkpoint
-from .._formats.skeleton import foreign_name, parts
+from .._formats.skeleton import stand_in_name, unbuilt_parts
 from .._formats.torch_file import TorchFile
-from .._planning.template import flat
+from .._plan.whole import outline
+from .._storage.paths import locate
 from .._text import count, show
-from .entries import children, is_pickled, is_tensor, leaves
+from .._tree.rules import is_tensor
+from .._tree.tree import Node, flat
+from .entries import ends, is_pickled, names_of, tree_of
 from .findings import findings
 from .origin import origin
 from .output import FINE, FOUND, Result, shortened, size_text, tensor_text
@@ -27,14 +31,14 @@ _LARGEST_OPENED = 1 << 16
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    with open_checkpoint(arguments.path, trusted=False) as checkpoint:
-        outline = checkpoint.outline()
-        entries = [_entry(flat(path), value) for path, value in leaves(outline)]
+    with open_checkpoint(locate(arguments.path), TrustLevel.PLAIN) as checkpoint:
+        top = tree_of(outline(checkpoint))
+        entries = [_entry(checkpoint, node) for node in ends(top)]
         damage = list(checkpoint.damage(checksums=False))
         written_by, protocol = origin(checkpoint), _protocol(checkpoint)
-        trouble = findings(checkpoint, outline)
+        trouble = findings(checkpoint, top)
         everything = arguments.all or len(entries) <= _WHOLE_TREE
-        tree = [] if arguments.json else _tree(outline, everything)
+        tree = [] if arguments.json else _tree(checkpoint, top, everything)
     data = {
         "path": checkpoint.path,
         "format": checkpoint.format,
@@ -69,74 +73,75 @@ def _protocol(checkpoint: Any) -> int | None:
         return None
     # Only an item that is too large for protocol 2 has another, so the largest speaks for all.
     places = checkpoint.shards.places
-    index = max(places, key=lambda i: (checkpoint.saved.is_pickle(i.fqn), places[i].length))
+    index = max(places, key=lambda i: (checkpoint.manifest.is_pickle(i.fqn), places[i].length))
     with contextlib.suppress(CheckpointError, OSError):
-        return checkpoint.shards.item(index).protocol()
+        return checkpoint.open_item(index).protocol()
     return None
 
 
-def _entry(key: str, value: Any) -> dict[str, Any]:
+def _entry(checkpoint: Checkpoint, node: Node) -> dict[str, Any]:
+    key, value = flat(names_of(node)), node.value
     if is_tensor(value):
         dtype = str(value.dtype).removeprefix("torch.")
         return {
             "key": key,
             "type": "tensor",
             "dtype": dtype,
-            "shape": value.shape,
+            "shape": list(value.shape),
             "bytes": value.nbytes,
         }
     if is_pickled(value):
-        return {"key": key, "type": "pickle", "bytes": value.nbytes}
-    return {"key": key, "type": foreign_name(value) or type(value).__name__}
+        return {"key": key, "type": "pickle", "bytes": checkpoint.stored_size(value.key)}
+    return {"key": key, "type": stand_in_name(value) or type(value).__name__}
 
 
-def _tree(outline: Any, everything: bool) -> list[str]:
-    if not children(outline):
-        return [_describe(outline)]
+def _tree(checkpoint: Checkpoint, top: Node, everything: bool) -> list[str]:
+    if not top.children:
+        return [_describe(checkpoint, top.value)]
     lines: list[str] = []
-    for line in _branches(outline, "", everything):
+    for line in _branches(checkpoint, top, "", everything):
         if not everything and len(lines) == _WHOLE_TREE:
             return [*lines, "... (--all lists everything)"]
         lines.append(line)
     return lines
 
 
-def _branches(value: Any, indent: str, everything: bool) -> Iterator[str]:
-    inner = children(value)
-    shown = inner if everything else inner[: _FIRST if indent else 2 * _FIRST]
-    width = min(40, max(len(show(name, 120)) for name, _ in shown))
-    for name, part in shown:
-        part = _opened(part)
-        if children(part):
-            tensors = [leaf for _, leaf in leaves(part) if is_tensor(leaf)]
+def _branches(checkpoint: Checkpoint, top: Node, indent: str, everything: bool) -> Iterator[str]:
+    children = list(top.children.values())
+    shown = children if everything else children[: _FIRST if indent else 2 * _FIRST]
+    width = min(40, max(len(show(child.name, 120)) for child in shown))
+    for child in shown:
+        name, node = show(child.name, 120), _opened(checkpoint, child)
+        if node.children:
+            tensors = [leaf.value for leaf in node.leaves() if is_tensor(leaf.value)]
             size = size_text(sum(tensor.nbytes for tensor in tensors))
             total = f"  ({count(len(tensors), 'tensor')}, {size})" if tensors else ""
-            yield f"{indent}{show(name, 120)}/{total}"
-            yield from _branches(part, indent + "  ", everything)
+            yield f"{indent}{name}/{total}"
+            yield from _branches(checkpoint, node, indent + "  ", everything)
         else:
-            yield f"{indent}{show(name, 120):<{width}}  {_describe(part)}"
-    if len(shown) < len(inner):
-        yield f"{indent}... and {len(inner) - len(shown):,} more (--all lists them)"
+            yield f"{indent}{name:<{width}}  {_describe(checkpoint, node.value)}"
+    if len(shown) < len(children):
+        yield f"{indent}... and {len(children) - len(shown):,} more (--all lists them)"
 
 
-def _opened(value: Any) -> Any:
+def _opened(checkpoint: Checkpoint, node: Node) -> Node:
     """A small DCP item is shown by its content, with its objects left unbuilt."""
-    if is_pickled(value) and value.nbytes <= _LARGEST_OPENED:
-        with contextlib.suppress(CheckpointError, OSError, KeyError):
-            return value.item().outline()
-    return value
+    if is_pickled(node.value) and checkpoint.stored_size(node.value.key) <= _LARGEST_OPENED:
+        with contextlib.suppress(CheckpointError, OSError):
+            return tree_of(checkpoint.outline_of(node.value.key))
+    return node
 
 
-def _describe(value: Any) -> str:
+def _describe(checkpoint: Checkpoint, value: Any) -> str:
     if is_tensor(value):
         return f"{tensor_text(value)}  {size_text(value.nbytes)}"
     if is_pickled(value):
-        return f"pickled value  {size_text(value.nbytes)}"
-    if name := foreign_name(value):
+        return f"pickled value  {size_text(checkpoint.stored_size(value.key))}"
+    if name := stand_in_name(value):
         return f"object {show(name)}"
-    objects = {foreign_name(part): None for _, part in parts(value)}
     if isinstance(value, (bytes, bytearray)) and len(value) > 30:
         return f"{type(value).__name__}  {size_text(len(value))}"
-    if any(objects) or (isinstance(value, int) and value.bit_length() > 256):
-        return f"{type(value).__name__} with {show(next(filter(None, objects), 'many digits'))}"
-    return reprlib.repr(value)
+    inside = [stand_in_name(part) or "a tensor" for part in unbuilt_parts(value)]
+    if isinstance(value, int) and value.bit_length() > 256:
+        inside = ["many digits"]
+    return f"{type(value).__name__} with {show(inside[0])}" if inside else reprlib.repr(value)

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._formats.base import Checkpoint
+from .._formats.checkpoint import Checkpoint
+from .._formats.record import record_of
 from .._formats.torch_file import ZipFile
 
 
@@ -29,13 +30,13 @@ def origin(checkpoint: Checkpoint) -> Origin:
         return _of_folder(checkpoint)
     if not isinstance(checkpoint, ZipFile):
         return Origin()
-    if ".format_version" in checkpoint.records:
+    if ".format_version" in checkpoint.archive.members:
         return Origin("2.7")
-    return Origin("2.1" if "byteorder" in checkpoint.records else None, "2.6")
+    return Origin("2.1" if "byteorder" in checkpoint.archive.members else None, "2.6")
 
 
 def _of_folder(folder: Any) -> Origin:
-    if record := folder.saved.record:
+    if record := record_of(folder.metadata):
         return Origin(str(record.get("torch")), str(record.get("torch")))
     fields, properties = vars(folder.metadata), folder.reader.property_count
     if "storage_meta" not in fields:

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import torch
 
-from .. import __version__
 from .._engine import switch
 from .._engine.report import status
+from .._version import __version__
 from .output import FINE, Result
 
 # Only a new interpreter can show what start-up does.

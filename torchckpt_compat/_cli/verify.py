@@ -5,20 +5,22 @@ from __future__ import annotations
 import argparse
 
 from .._errors import DamagedCheckpointError
-from .._formats.base import Damage
+from .._formats.checkpoint import TrustLevel
 from .._formats.detect import open_checkpoint
-from .._formats.torch_file import ZipFile
+from .._plan.whole import outline
+from .._storage.damage import Damage
+from .._storage.paths import locate
 from .._text import count
 from .output import FINE, FOUND, Result, progress, shortened, size_text
 
 
 def run(arguments: argparse.Namespace) -> Result:
     try:
-        with open_checkpoint(arguments.path, trusted=False) as checkpoint:
+        with open_checkpoint(locate(arguments.path), TrustLevel.PLAIN) as checkpoint:
             with progress("verifying", checkpoint.size) as advance:
                 found = list(checkpoint.damage(True, advance))
-            if isinstance(checkpoint, ZipFile) and not found:
-                checkpoint.outline()  # Follows the pickle to its storages, as a load would.
+            if not found:
+                outline(checkpoint)  # Follows the pickle or the paths, as a load would.
         unchecked, lines = checkpoint.unchecked, [str(damage) for damage in found]
     except DamagedCheckpointError as error:
         found = [getattr(error, "damage", None) or Damage(arguments.path, None, str(error))]

@@ -1,1 +1,1 @@
-"""Reads checkpoint files directly: `.metadata`, torch files and safetensors."""
+"""Opens DCP folders, torch files and safetensors, and describes each with a `Manifest`."""

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
-import itertools
-import os
 import re
 
 from .._errors import CheckpointError, DamagedCheckpointError, warn
-from .._paths import METADATA, is_part_of_folder, local_path, without_suffix
+from .._storage.base import File, Storage
+from .._storage.damage import LFS_POINTER, is_lfs_pointer
+from .._storage.paths import METADATA, is_part_of_folder, without_suffix
 from .._text import listing, show
-from .base import Checkpoint
+from .checkpoint import Checkpoint, TrustLevel
 from .safetensors_file import MAX_HEADER, SafetensorsFile
-from .shards import LFS_POINTER, is_lfs_pointer
-from .torch_file import OLD_MAGIC, OldFile, ZipFile
-from .window import Window, open_file
+from .torch_file import OLD_MAGIC, OldFile, ZipFile, parsing
+from .zip_archive import LOCAL, ZipArchive
 
-_LOOKED_AT = 1000  # Entries of a folder that are examined to explain it.
+_LOOKED_AT = 100  # Entries of a folder that are examined to explain it.
 _OTHER_FILES = {
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
     b"BZh": "compressed with bzip2. Unpack it first",
@@ -31,59 +31,60 @@ _OTHER_FILES = {
 }
 
 
-def open_checkpoint(path: object, trusted: bool) -> Checkpoint:
-    """Unless `trusted`, a folder's `.metadata` is read through an allow-list."""
-    path = _locate(local_path(path))
-    if os.path.isdir(path):
-        if not _is_dcp(path):
-            raise _explain_folder(path)
+def open_checkpoint(storage: Storage, trust: TrustLevel, checked: bool = True) -> Checkpoint:
+    """Without `checked`, reads do not compare checksums."""
+    storage = _meant(storage)
+    kind = storage.kind
+    if kind == "folder":
+        if not _is_dcp(storage):
+            raise _explain_folder(storage)
         from .folder import Folder  # Importing DCP takes seconds.
 
-        return Folder(path, trusted)
-    if not os.path.isfile(path):
-        raise CheckpointError(f"{show(path, 1000)} is a device or a pipe, not a file.")
-    file = open_file(path)
+        return Folder(storage, trust, checked)
+    if kind == "other":
+        raise CheckpointError(f"{show(storage.path, 1000)} is a device or a pipe, not a file.")
+    file = storage.open()
     try:
-        return _open_file(Window.whole(file), path)
+        return _open_file(file, storage, trust, checked)
     except BaseException:
         file.close()
         raise
 
 
-def _is_dcp(folder: str) -> bool:
-    return os.path.isfile(os.path.join(folder, METADATA))
+def _is_dcp(folder: Storage) -> bool:
+    return (folder / METADATA).kind == "file"
 
 
-def _locate(path: str) -> str:
-    if not os.path.exists(path):
-        if _is_dcp(without_suffix(path)):  # A sharded save dropped the suffix.
-            return without_suffix(path)
-        raise FileNotFoundError(errno.ENOENT, "No such checkpoint", path)
-    folder = without_suffix(path)
-    newer = folder != path and _is_dcp(folder)
-    if newer and os.path.getmtime(os.path.join(folder, METADATA)) > os.path.getmtime(path):
+def _meant(storage: Storage) -> Storage:
+    """A sharded save drops a suffix such as `.pt`, and a part of a folder means the folder."""
+    status, folder = storage.status(), storage.at(without_suffix(storage.path))
+    beside = (folder / METADATA).status() if folder.path != storage.path else None
+    if status is None:
+        if beside is None:
+            raise FileNotFoundError(errno.ENOENT, "No such checkpoint", storage.path)
+        return folder
+    if beside is not None and beside.modified > status.modified:
         warn(
-            f"Reading {show(path, 1000)}, but the folder {show(folder, 1000)} is newer. A sharded "
-            "save to the same name goes there."
+            f"Reading {show(storage.path, 1000)}, but the folder {show(folder.path, 1000)} is "
+            "newer. A sharded save to the same name goes there."
         )
-    if os.path.isfile(path) and is_part_of_folder(path):
-        return os.path.dirname(path) or os.curdir
-    return path
+    return storage.parent if status.kind == "file" and is_part_of_folder(storage.path) else storage
 
 
-def _open_file(window: Window, path: str) -> Checkpoint:
-    head, where = window.part(0, 512).read(), show(path, 1000)
+def _open_file(file: File, storage: Storage, trust: TrustLevel, checked: bool) -> Checkpoint:
+    head, where = file.read(0, 512), show(file.path, 1000)
     if head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= MAX_HEADER:
-        return SafetensorsFile(window, path)
-    if head.startswith(b"PK\x03\x04"):
-        file = ZipFile(window, path)
-        if "constants.pkl" in file.records:
+        return SafetensorsFile(file, storage, trust, checked)
+    if head.startswith(LOCAL):
+        with parsing(file.path):
+            archive = ZipArchive(file, 0, file.size)
+        if "constants.pkl" in archive.members:
             raise CheckpointError(f"{where} is a TorchScript program. Use torch.jit.load.")
-        if "data.pkl" not in file.records and "version" not in file.records:
+        if "data.pkl" not in archive.members and "version" not in archive.members:
             raise CheckpointError(f"{where} is a zip archive that torch.save did not write.")
-        return file
+        return ZipFile(archive, storage, trust, checked)
     if OLD_MAGIC.to_bytes(10, "little") in head[:32] or head.startswith(b"L%d" % OLD_MAGIC):
-        return OldFile(window, path)
+        return OldFile(file, storage, trust, checked)
     if not head:
         raise DamagedCheckpointError(f"{where} is empty. The save or a copy was cut short.")
     if is_lfs_pointer(head):
@@ -96,10 +97,9 @@ def _open_file(window: Window, path: str) -> Checkpoint:
     raise CheckpointError(f"{where} is not a checkpoint: it is {kind}.")
 
 
-def _explain_folder(path: str) -> CheckpointError:
-    with os.scandir(path) as entries:
-        names = sorted(entry.name for entry in itertools.islice(entries, _LOOKED_AT))
-    opening = f"{show(path, 1000)} has no .metadata"
+def _explain_folder(folder: Storage) -> CheckpointError:
+    names = sorted(folder.names())
+    opening = f"{show(folder.path, 1000)} has no .metadata"
     if any(re.fullmatch(r"__\d+\.metadata", name) for name in names):
         return CheckpointError(
             f"{opening}, only one for each rank: it was saved with use_collectives=False. "
@@ -109,7 +109,7 @@ def _explain_folder(path: str) -> CheckpointError:
         return DamagedCheckpointError(
             f"{opening}, only shards. The save did not finish, or a copy left out the hidden file."
         )
-    inside = [n for n in names if without_suffix(n) != n or _holds_dcp(os.path.join(path, n))]
+    inside = [n for n in names[:_LOOKED_AT] if without_suffix(n) != n or _holds_dcp(folder / n)]
     if inside:
         return CheckpointError(
             f"{opening}. It is a parent folder of checkpoints, so name one: {listing(inside)}."
@@ -117,9 +117,7 @@ def _explain_folder(path: str) -> CheckpointError:
     return CheckpointError(f"{opening}, and {'holds no checkpoint' if names else 'is empty'}.")
 
 
-def _holds_dcp(folder: str) -> bool:
-    try:
-        with os.scandir(folder) as entries:
-            return _is_dcp(folder) or any(_is_dcp(e.path) for e in itertools.islice(entries, 50))
-    except OSError:
-        return False
+def _holds_dcp(folder: Storage) -> bool:
+    with contextlib.suppress(OSError):
+        return _is_dcp(folder) or any(_is_dcp(folder / name) for name in folder.names()[:10])
+    return False

@@ -2,196 +2,208 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-import os
-import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from .._errors import CheckpointError, DamagedCheckpointError
-from .._paths import METADATA
-from .._planning import recipes
-from .._planning.saved import Place, Saved
-from .._planning.whole import Everything, Rebuilder
-from .._tensors import box
+from .._storage.base import Storage
+from .._storage.damage import LFS_POINTER, Damage, DamageError, is_lfs_pointer, refuse
+from .._storage.paths import METADATA
 from .._text import cause, show
-from .base import Checkpoint, Damage, Objects, Progress, selected
-from .metadata import MetadataReader
-from .shards import LFS_POINTER, Shards, is_lfs_pointer
-from .stored import Lazy, Stored
-from .torch_file import ItemDamagedError, ZipFile
+from .._torch import chunks
+from .._torch.tensors import Piece, box, is_quantized
+from .._transfer.checksum import crc32
+from .._transfer.reading import Progress, Reading
+from .._transfer.stored import StoredTensor
+from .checkpoint import Checkpoint, TrustLevel
+from .items import dense_tensor, shortfall
+from .manifest import Entry, Manifest
+from .metadata import MetadataReader, manifest_of
+from .shards import Shards
+from .torch_file import ZipFile
 
-_MAX_CUT_AXES = 12
-
-
-class Entry(Lazy):
-    """One saved key: a tensor in one or more chunks, or a pickled value."""
-
-    def __init__(self, folder: Folder, key: str, objects: Objects) -> None:
-        self.folder, self.key, self.objects = folder, key, objects
-        self.chunks = getattr(folder.saved.items[key], "chunks", None)
-        self.shape = self.dtype = None
-        if self.chunks is not None:
-            self.shape = tuple(folder.saved.items[key].size)
-            self.dtype = folder.saved.items[key].properties.dtype
-
-    @property
-    def nbytes(self) -> int:
-        if self.chunks is not None:
-            return super().nbytes
-        return getattr(self.folder.shards.places.get(MetadataIndex(self.key)), "length", 0)
-
-    def item(self) -> ZipFile:
-        return self.folder.shards.item(MetadataIndex(self.key))
-
-    def load(self) -> Any:
-        if self.chunks is None:
-            return self.item().load(self.objects)
-        if len(self.chunks) == 1 and str(self.dtype).startswith("torch.q"):  # It needs its scale.
-            index = MetadataIndex(self.key, self.chunks[0].offsets)
-            return self.folder.shards.item(index).load(self.objects)
-        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        for chunk in self.chunks:
-            if 0 not in chunk.sizes:
-                part = tensor[box(chunk.offsets, chunk.sizes)]
-                index = MetadataIndex(self.key, chunk.offsets)
-                self.folder.shards.read(index, [0] * len(chunk.offsets), part, self.objects)
-        return tensor
+_UNCOVERED = "its chunks do not cover the tensor exactly"
 
 
 class Folder(Checkpoint):
     format = "dcp"
+    manifest_is_stored = True
 
-    def __init__(self, path: str, trusted: bool) -> None:
-        self.path, self.metadata_path = path, os.path.join(path, METADATA)
-        with open(self.metadata_path, "rb") as file:
-            data, self._identity = file.read(), _identity(file.fileno())
-        self.digest = zlib.crc32(data)
-        where = show(self.metadata_path, 1000)
+    def __init__(self, storage: Storage, trust: TrustLevel, checked: bool) -> None:
+        self.trust = TrustLevel.ANY if trust is TrustLevel.DEFAULT else trust
+        self.path, self.checked, self._metadata_file = storage.path, checked, storage / METADATA
+        data, self._version = self._metadata_file.read_all()
+        self.digest, self._metadata_size = crc32(data), len(data)
+        where = self._metadata_file.path
         if is_lfs_pointer(data):
-            raise CheckpointError(f"{where}: {LFS_POINTER}.")
+            raise CheckpointError(f"{show(where, 1000)}: {LFS_POINTER}.")
         if not data:
-            raise DamagedCheckpointError(f"{where} is empty. The save or a copy was cut short.")
-        self.reader = MetadataReader(data, self.metadata_path, trusted)
-        self.metadata, self._trusted = self.reader.read(), trusted
-        self.saved, self.shards = Saved(self.metadata), Shards(path, self.metadata.storage_data)
-        self.is_exact = self.saved.record is not None
-        try:
-            self.size = len(data) + sum(place.length for place in self.shards.places.values())
-            self._gaps = list(self._uncovered())
-        except (AttributeError, TypeError, ValueError) as error:
-            raise DamagedCheckpointError(f"{where} is damaged ({cause(error)}).") from error
+            raise DamagedCheckpointError(
+                f"{show(where, 1000)} is empty. The save or a copy was cut short."
+            )
+        self.reader = MetadataReader(data, where, trusted=self.trust is TrustLevel.ANY)
+        self.metadata = self.reader.read()
+        with self._using_metadata():
+            self._manifest = manifest_of(self.metadata)
+            self.shards = Shards(storage, dict(self.metadata.storage_data), {})
+        for entry in self._manifest.entries.values():
+            entry.is_pickle |= is_quantized(entry.dtype)  # Its scale is inside its item.
+        self.is_exact = self._manifest.has_structure
 
-    def outline(self) -> Any:
-        return self.lazy(Objects.PLAIN)
+    @property
+    def manifest(self) -> Manifest:
+        return self._manifest
 
-    def lazy(self, objects: Objects) -> Any:
-        mixed = {place.item for place in self.saved.root.walk() if place.children}
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        with self._using_metadata():
+            return self._metadata_size + sum(p.length for p in self.shards.places.values())
 
-        def value(key: str) -> Any:
-            entry = Entry(self, key, objects)
-            return entry.item().outline() if key in mixed and entry.chunks is None else entry
+    def stored_size(self, key: str) -> int:
+        return getattr(self.shards.places.get(MetadataIndex(key)), "length", 0)
 
-        return self._build(self.saved.root, value)
+    def read_tensors(self, targets: Mapping[str, list[Piece]], reading: Reading) -> None:
+        wanted: dict[Any, list[Piece]] = defaultdict(list)
+        shapes = {}
+        with self._using_metadata():
+            for key, pieces in targets.items():
+                for piece in pieces:
+                    found = list(chunks.overlaps(piece, self._manifest.entries[key].chunks))
+                    if not chunks.tiles(tuple(piece.tensor.shape), [own for _, own, _ in found]):
+                        refuse([self._damage(key, _UNCOVERED)])
+                    for chunk, _, part in found:
+                        index = MetadataIndex(key, chunk.offsets)
+                        wanted[index].append(part)
+                        shapes[index] = tuple(chunk.sizes)
+            ordered = self._in_file_order(wanted)
+        for index, place in ordered:
+            archive = self.shards.item(index, place, reading.checked, reading).archive(self._decode)
+            dtype = self._manifest.entries[index.fqn].dtype
+            stored = dense_tensor(archive, dtype, shapes[index], reading.checked)
+            if stored is not None:
+                refuse(self._misfit(index.fqn, shapes[index], stored, archive.file.path))
+                reading.add(stored.blob, [(stored, piece) for piece in wanted[index]])
+                continue
+            tensor = ZipFile(archive, None, self.trust, reading.checked).load().detach()
+            refuse(self._misfit(index.fqn, shapes[index], tensor, archive.file.path))
+            for corner, target in () if reading.only_check else wanted[index]:
+                target.copy_(tensor[box(corner, target.shape)])
+        reading.wait()
 
-    def load(self, objects: Objects, select: str | None = None) -> Any:
-        place = self.saved.root if select is None else self.saved.find((select,))
-        if place is not None:
-            return self._build(place, lambda key: Entry(self, key, objects).load())
-        holder = self.saved.pickle_above(str(select))
-        keys = [key for key in self.saved.items if key == holder or key.startswith(f"{select}.")]
-        inside = {key: Entry(self, key, objects).load() for key in keys}
-        return selected(inside, select, whole=self.saved.root.children)
+    def require_complete(self, entries: Iterable[Entry]) -> None:
+        with self._using_metadata():
+            refuse(damage for entry in entries for damage in self._gaps(entry, {}))
+
+    def read_values(self, keys: Collection[str]) -> dict[str, Any]:
+        indices = [self._only_index(self._manifest.entries[key]) for key in keys]
+        return {
+            index.fqn: self.open_item(index).load() for index, _ in self._in_file_order(indices)
+        }
+
+    def open_item(self, index: Any) -> ZipFile:
+        ((_, place),) = self._in_file_order([index])
+        archive = self.shards.item(index, place, self.checked).archive(self._decode)
+        return ZipFile(archive, None, self.trust, self.checked)
+
+    def outline_of(self, key: str) -> Any:
+        return self.open_item(MetadataIndex(key)).outline()
 
     def damage(self, checksums: bool, progress: Progress = lambda size: None) -> Iterator[Damage]:
-        yield from self._gaps
-        present = dict.fromkeys(self.shards.places)
-        for index, damage in self.shards.absent():
-            del present[index]
-            yield damage
-        if checksums:
-            yield from self.damaged_items(present, progress)
-
-    def damaged_items(self, indices: Iterable[Any], progress: Progress) -> Iterator[Damage]:
-        for index in self.shards.in_file_order(indices):
+        shapes: dict[Any, tuple[int, ...]] = {}
+        with self._using_metadata():
+            found = [
+                d for entry in self._manifest.entries.values() for d in self._gaps(entry, shapes)
+            ]
+            ordered = self.shards.in_file_order(self.shards.places)
+        yield from found
+        for index, place in ordered:
             try:
-                item = self.shards.item(index)
-                found = list(item.damage(True, progress)) or list(self._misfit(index, item))
-                self.unchecked += item.unchecked
-            except ItemDamagedError as error:
-                found = [error.damage]
-            yield from found
+                file = self.shards.file(place.relative_path, index.fqn)
+                if problem := shortfall(file, place.offset, place.length):
+                    yield Damage(file.path, index.fqn, problem)
+                elif checksums:
+                    yield from self._damage_in_item(index, shapes.get(index), progress)
+            except DamageError as error:
+                yield error.damage
 
-    def entry(self, key: str) -> Entry:
-        return Entry(self, key, Objects.PLAIN)
+    def has_changed(self) -> bool:
+        """An atomic overwrite gives its shards new names, so those that are open stay whole."""
+        if self.shards.has_changed():
+            return True
+        if not self.was_replaced():
+            return False
+        try:
+            data, _ = self._metadata_file.read_all()
+        except FileNotFoundError:
+            return True
+        return any(name.encode() in data for name in self.shards.versions)
 
     def was_replaced(self) -> bool:
-        return _identity(self.metadata_path) != self._identity
+        status = self._metadata_file.status()
+        return status is None or status.version != self._version
 
     def close(self) -> None:
         self.shards.close()
 
-    def _build(self, place: Place, value: Callable[[str], Any]) -> Any:
-        try:
-            recipe = Rebuilder(self.saved, Everything(), self._trusted).recipe(place, "")
-        except ValueError as error:
-            raise CheckpointError(f"{show(self.metadata_path, 1000)}: {error}") from error
-        assert recipe is not None  # `Everything` leaves nothing out.
-        return recipe.make(recipes.Loaded({key: value(key) for key in place.items()}))
+    def _damage_in_item(self, index: Any, shape: Any, progress: Progress) -> Iterator[Damage]:
+        item = self.open_item(index)
+        found = list(item.damage(True, progress))
+        self.unchecked += item.unchecked
+        yield from found
+        if not found and shape is not None:
+            dtype = self._manifest.entries[index.fqn].dtype
+            if stored := dense_tensor(item.archive, dtype, shape, checked=False):
+                yield from self._misfit(index.fqn, shape, stored, item.path)
 
-    def _misfit(self, index: Any, item: ZipFile) -> Iterator[Damage]:
+    def _gaps(self, entry: Entry, shapes: dict[Any, tuple[int, ...]]) -> Iterator[Damage]:
+        """Checks that the metadata accounts for all of an entry, and notes its chunks' shapes."""
+        boxes = [(tuple(c.offsets), tuple(c.sizes)) for c in entry.chunks if 0 not in c.sizes]
+        own = {MetadataIndex(entry.key, corner): sizes for corner, sizes in boxes}
+        shapes.update(own)
+        indices = [MetadataIndex(entry.key)] if entry.shape is None else own
+        if not all(index in self.shards.places for index in indices):
+            yield self._damage(entry.key, "no shard holds its data")
+        elif entry.shape is not None and not chunks.tiles(tuple(entry.shape), boxes):
+            yield self._damage(entry.key, _UNCOVERED)
+
+    def _misfit(self, key: str, shape: Any, found: StoredTensor, path: str) -> list[Damage]:
         """An item can be intact and still not be the one that the metadata describes."""
-        sizes = self._chunk_sizes.get(index)
-        stored = None if sizes is None else item.outline()
-        if type(stored) is Stored:
-            dtype = self.saved.items[index.fqn].properties.dtype
-            if (stored.shape, stored.dtype) != (sizes, dtype):
-                found = f"{stored.dtype} {list(stored.shape)}"
-                problem = f"the shard holds {found} where {dtype} {list(sizes or ())} belongs"
-                yield Damage(item.path, index.fqn, problem)
+        dtype = self._manifest.entries[key].dtype
+        if (tuple(found.shape), found.dtype) == (shape, dtype):
+            return []
+        holds, belongs = f"{found.dtype} {list(found.shape)}", f"{dtype} {list(shape)}"
+        return [Damage(path, key, f"the shard holds {holds} where {belongs} belongs")]
 
-    def _uncovered(self) -> Iterator[Damage]:
-        self._chunk_sizes: dict[Any, tuple[int, ...]] = {}
-        for key, item in self.saved.items.items():
-            chunks = getattr(item, "chunks", None)
-            indices = [MetadataIndex(key)] if chunks is None else []
-            for chunk in chunks or ():
-                if 0 not in chunk.sizes:
-                    indices.append(MetadataIndex(key, chunk.offsets))
-                    self._chunk_sizes[indices[-1]] = tuple(chunk.sizes)
-            if not all(index in self.shards.places for index in indices):
-                yield Damage(self.metadata_path, key, "no shard holds its data")
-            elif chunks is not None and not _tiles(tuple(item.size), chunks):
-                yield Damage(self.metadata_path, key, "its chunks do not cover the tensor exactly")
+    def _only_index(self, entry: Entry) -> Any:
+        if len(entry.chunks) > 1:
+            raise CheckpointError(
+                f"{show(entry.key)} is quantized and was saved in shards, each with a scale of its "
+                "own, so it cannot be put together."
+            )
+        return MetadataIndex(entry.key, entry.chunks[0].offsets if entry.chunks else None)
 
+    def _in_file_order(self, indices: Collection[Any]) -> list[tuple[Any, Any]]:
+        absent = (index for index in indices if index not in self.shards.places)
+        refuse(self._damage(index.fqn, "no shard holds its data") for index in absent)
+        return self.shards.in_file_order(indices)
 
-def _identity(file: int | str) -> tuple[int, int]:
-    status = os.stat(file)
-    return status.st_ino, status.st_mtime_ns
+    def _damage(self, key: str, problem: str) -> Damage:
+        return Damage(self._metadata_file.path, key, problem)
 
+    @contextlib.contextmanager
+    def _using_metadata(self) -> Iterator[None]:
+        """A damaged pickle can put any value into any field."""
+        try:
+            yield
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            where = show(self._metadata_file.path, 1000)
+            raise DamagedCheckpointError(f"{where} is damaged ({cause(error)}).") from error
 
-def _tiles(shape: tuple[int, ...], chunks: list[Any]) -> bool:
-    """Boxes tile a box exactly when their corners, counted with signs, cancel to its own."""
-    boxes = [(tuple(c.offsets), tuple(c.sizes)) for c in chunks if 0 not in c.sizes]
-    whole = ((0,) * len(shape), shape)
-    if boxes == [whole] or (not boxes and 0 in shape):
-        return min(shape, default=0) >= 0
-    if any(
-        len(at) != len(shape) or len(sizes) != len(shape) or min(sizes, default=1) < 0
-        for at, sizes in boxes
-    ):
-        return False
-    cut = [a for a, size in enumerate(shape) if any((at[a], n[a]) != (0, size) for at, n in boxes)]
-    if len(cut) > _MAX_CUT_AXES:
-        return sum(math.prod(sizes) for _, sizes in boxes) == math.prod(shape)
-    corners: Counter[tuple[int, ...]] = Counter()
-    for weight, (at, sizes) in [(-1, whole), *((1, chunk) for chunk in boxes)]:
-        for far in itertools.product((0, 1), repeat=len(cut)):
-            corner = tuple(at[axis] + sizes[axis] * end for axis, end in zip(cut, far))
-            corners[corner] += weight * (-1) ** sum(far)
-    return not any(corners.values())
+    @staticmethod
+    def _decode(transforms: Any, stream: Any) -> Any:
+        return dcp.FileSystemReader(".").transforms.transform_load_stream(None, transforms, stream)

@@ -16,6 +16,8 @@ import torch
 from .._errors import CheckpointError, DamagedCheckpointError
 from .._pickling import scan
 from .._text import cause, show
+from . import record
+from .manifest import Entry, Manifest
 
 _DCP = "torch.distributed.checkpoint"
 _SHARDED = "torch.distributed._shard.sharded_tensor.metadata"
@@ -57,7 +59,8 @@ class MetadataReader(pickle.Unpickler):
 
     def read(self) -> Any:
         try:
-            scan.check(self._data)
+            if not self._trusted:
+                scan.check(self._data)
             metadata = self.load()
             if type(metadata).__name__ != "Metadata" and not self._trusted:
                 raise pickle.UnpicklingError(f"it holds a {type(metadata).__name__}")
@@ -65,7 +68,9 @@ class MetadataReader(pickle.Unpickler):
         except CheckpointError:
             raise
         except Exception as error:
-            raise DamagedCheckpointError(f"{self._where} is damaged ({cause(error)}).") from error
+            is_cut = isinstance(error, EOFError) or "truncated" in str(error)
+            why = "it is cut short" if is_cut else cause(error)
+            raise DamagedCheckpointError(f"{self._where} is damaged ({why}).") from error
         return metadata
 
     def find_class(self, module: str, name: str) -> Any:
@@ -131,6 +136,25 @@ class MetadataReader(pickle.Unpickler):
             properties.__setstate__(state[:known])
 
         return type("TensorProperties", (real,), {"__setstate__": set_state})
+
+
+def manifest_of(metadata: Any) -> Manifest:
+    paths = getattr(metadata, "planner_data", None)
+    paths = paths if isinstance(paths, dict) else {}
+    entries = {}
+    for key, item in metadata.state_dict_metadata.items():
+        path = paths.get(key)
+        path = tuple(path) if isinstance(path, (tuple, list)) else None
+        if hasattr(item, "chunks"):
+            entries[key] = Entry(key, path, item.properties.dtype, item.size, item.chunks)
+        else:
+            entries[key] = Entry(key, path)
+    recorded, containers = record.record_of(metadata), None
+    if recorded is not None:
+        containers = {p: record.container_of(c) for p, c in recorded["containers"].items()}
+    # From 2.4, torch's own writers stamp each save with an id.
+    is_stamped = getattr(getattr(metadata, "storage_meta", None), "save_id", None)
+    return Manifest(entries, containers, is_flattened=True, maybe_legacy=not is_stamped)
 
 
 def check_fields(metadata: Any, where: object) -> None:

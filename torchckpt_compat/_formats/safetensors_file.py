@@ -5,7 +5,6 @@ It is read here, so that opening and checking one needs no extra.
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 import sys
@@ -15,10 +14,14 @@ from typing import Any
 import torch
 
 from .._errors import CheckpointError, DamagedCheckpointError
+from .._storage.base import File, Storage
+from .._storage.damage import Damage
 from .._text import cause, show
-from .base import Checkpoint, Damage, Objects, Progress, selected
-from .stored import Storage, Stored, realise
-from .window import Window
+from .._torch.tensors import contiguous_strides
+from .._transfer.reading import Progress
+from .._transfer.stored import Blob, StoredTensor
+from .checkpoint import TrustLevel
+from .single_file import SingleFile
 
 MAX_HEADER = 100_000_000  # The format's own limit.
 DTYPES = {
@@ -36,28 +39,41 @@ DTYPES = {
 }
 
 
-class SafetensorsFile(Checkpoint):
+class SafetensorsFile(SingleFile):
     format = "safetensors"
 
-    def __init__(self, window: Window, path: str) -> None:
-        self.window, self.path, self.size = window, path, window.size
-        self._tensors: dict[str, Stored] = {}
-        self._ends: dict[str, int] = {}
-        length = int.from_bytes(window.part(0, 8).read(), "little")
+    def __init__(self, file: File, storage: Storage, trust: TrustLevel, checked: bool) -> None:
+        super().__init__(file, storage, trust, checked)
+        length = int.from_bytes(file.read(0, 8), "little")
         self._data_start = 8 + length
         if sys.byteorder != "little":
             raise CheckpointError("Use the safetensors package on a big-endian machine.")
         try:
-            header = json.loads(window.part(8, length).read())
-            for key, entry in header.items():
-                if key != "__metadata__":
-                    self._add(key, entry, 8 + length)
+            header = json.loads(file.read(8, length))
+            header.pop("__metadata__", None)
+            self._tensors = {key: self._tensor(key, entry) for key, entry in header.items()}
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise DamagedCheckpointError(
-                f"{show(path, 1000)} is cut short or has a garbled header ({cause(error)})."
+                f"{show(self.path, 1000)} is cut short or has a garbled header ({cause(error)})."
             ) from error
 
-    def _add(self, key: str, entry: dict[str, Any], data_start: int) -> None:
+    def outline(self) -> Any:
+        return self._tensors
+
+    def damage(self, checksums: bool, progress: Progress = lambda size: None) -> Iterator[Damage]:
+        self.unchecked = len(self._tensors)  # The format has no checksums.
+        reached = self._data_start
+        blobs = [tensor.blob for tensor in self._tensors.values()]
+        for blob in sorted(blobs, key=lambda blob: blob.start + blob.size):
+            if blob.start + blob.size > self.size:
+                yield blob.damage("the file is cut short")
+            elif blob.size and blob.start != reached:
+                yield blob.damage("its bytes do not follow those of the tensor before")
+            reached = blob.start + blob.size
+        if reached < self.size:
+            yield Damage(self.path, None, "it has bytes after its last tensor")
+
+    def _tensor(self, key: str, entry: dict[str, Any]) -> StoredTensor:
         dtype = getattr(torch, DTYPES.get(entry["dtype"], ""), None)
         if dtype is None:
             raise CheckpointError(
@@ -69,32 +85,6 @@ class SafetensorsFile(Checkpoint):
             raise ValueError(f"{key} has an impossible shape or offset")
         if len(shape) > 64 or math.prod(shape) * dtype.itemsize != end - start:
             raise ValueError(f"the shape of {key} does not fit its bytes")
-        open_ = functools.partial(self.window.part, data_start + start, end - start)
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        self._tensors[key] = Stored(Storage(key, dtype, end - start, open_), dtype, shape, strides)
-        self._ends[key] = data_start + end
-
-    def outline(self) -> Any:
-        return dict(self._tensors)
-
-    def lazy(self, objects: Objects) -> Any:
-        return self.outline()
-
-    def load(self, objects: Objects, select: str | None = None) -> Any:
-        return realise(selected(self.outline(), select))
-
-    def damage(self, checksums: bool, progress: Progress = lambda size: None) -> Iterator[Damage]:
-        self.unchecked = len(self._tensors)  # The format has no checksums.
-        reached = self._data_start
-        for key, end in sorted(self._ends.items(), key=lambda entry: entry[1]):
-            size = self._tensors[key].storage.size
-            if end > self.size:
-                yield Damage(self.path, key, "the file is cut short")
-            elif size and reached != end - size:
-                yield Damage(self.path, key, "its bytes do not follow those of the tensor before")
-            reached = end
-        if reached < self.size:
-            yield Damage(self.path, None, "it has bytes after its last tensor")
-
-    def close(self) -> None:
-        self.window.file().close()
+        blob = Blob(self.file, key, self._data_start + start, end - start, None)
+        blob.key = key
+        return StoredTensor(blob, dtype, shape, contiguous_strides(shape))

@@ -1,131 +1,69 @@
-"""Reads the items of a DCP folder, straight into their destination where that is possible."""
+"""Opens the items of a DCP folder shard by shard, so that each shard is opened about once."""
 
 from __future__ import annotations
 
-import io
-import os
-from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-import torch
-
-from .._errors import CheckpointError
-from .._text import cause, show
-from .base import Damage, Objects, refuse
-from .stored import Stored
-from .torch_file import ItemDamagedError, ZipFile
-from .window import Window, open_file
+from .._storage.base import File, Storage
+from .._storage.damage import Damage, DamageError
+from .._storage.paths import stays_inside
+from .._transfer.reading import Reading
+from .items import Item
 
 _MAX_OPEN = 32
+Checksums = Mapping[str, Mapping[int, int]]  # By the shard's name and the item's offset.
 
 
 class Shards:
-    def __init__(self, folder: str, places: dict[Any, Any]) -> None:
+    def __init__(self, folder: Storage, places: Mapping[Any, Any], checksums: Checksums) -> None:
         """`places` is the metadata's `storage_data`: where each item's bytes are."""
-        self.folder, self.places = folder, places
-        self._open: dict[str, BinaryIO] = {}
+        self._folder, self.places, self._checksums = folder, places, checksums
+        self._open: dict[str, File] = {}
+        self.versions: dict[str, object] = {}  # Of each shard, when it was first opened.
+        self._has_changed = False
 
-    def path(self, index: Any) -> str:
-        return os.path.join(self.folder, self.places[index].relative_path)
+    def in_file_order(self, indices: Iterable[Any]) -> list[tuple[Any, Any]]:
+        """Each index with its place."""
+        pairs = [(index, self.places[index]) for index in indices]
+        return sorted(pairs, key=lambda pair: (pair[1].relative_path, pair[1].offset))
 
-    def in_file_order(self, indices: Iterable[Any]) -> list[Any]:
-        return sorted(indices, key=lambda i: (self.places[i].relative_path, self.places[i].offset))
+    def is_inside(self, place: Any) -> bool:
+        return place.relative_path in self._open or stays_inside(place.relative_path)
 
-    def absent(self) -> Iterator[tuple[Any, Damage]]:
-        """The items whose shard is missing or too short. It opens no file."""
-        sizes: dict[str, int | None] = {}
-        for index, place in self.places.items():
-            name, problem = place.relative_path, None
-            if name not in sizes:
-                path = os.path.join(self.folder, name)
-                sizes[name] = os.path.getsize(path) if os.path.isfile(path) else None
-            size, end = sizes[name], place.offset + place.length
-            if os.path.isabs(name) or ".." in name.replace("\\", "/").split("/"):
-                problem = "the metadata points outside the folder"
-            elif size is None:
-                problem = "the shard is missing"
-            elif end > size or min(place.offset, place.length) < 0:
-                problem = f"the shard is cut short, with {size:,} bytes where {end:,} are needed"
-                problem = LFS_POINTER if size < 1024 and _is_lfs(self.path(index)) else problem
-            if problem:
-                yield index, Damage(self.path(index), index.fqn, problem)
+    def item(self, index: Any, place: Any, checked: bool, reading: Reading | None = None) -> Item:
+        """`reading` is what may still be using shards that were opened before."""
+        file = self.file(place.relative_path, index.fqn, reading)
+        item = Item(file, place.offset, place, index.fqn, is_tensor=index.offset is not None)
+        if checked:
+            item.expect(self._checksums.get(place.relative_path, {}).get(place.offset))
+        return item
 
-    def item(self, index: Any) -> ZipFile:
-        place, path = self.places[index], self.path(index)
-        window = Window(lambda: self._file(path), place.offset, place.length)
-        if transforms := getattr(place, "transform_descriptors", None):
-            window = self._decoded(window, transforms, index)
-        return ZipFile(window, path, index.fqn)
+    def file(self, name: str, key: str, reading: Reading | None = None) -> File:
+        if name not in self._open:
+            if len(self._open) >= _MAX_OPEN:
+                if reading is not None:
+                    reading.wait()
+                self.close()
+            file = self._open[name] = self._opened(name, key)
+            self._has_changed |= self.versions.setdefault(name, file.version) != file.version
+        return self._open[name]
 
-    def read_direct(self, request: Any, target: Any) -> bool:
-        """Returns False if the item or the target is unusual, and nothing was read."""
-        try:
-            item = self.item(request.storage_index)
-            stored = item.outline()
-        except CheckpointError:
-            place = {request.storage_index: self.places[request.storage_index]}
-            refuse(damage for _, damage in Shards(self.folder, place).absent())
-            return False  # Torch may know a form that we do not.
-        if type(stored) is not Stored or tuple(target.shape) != tuple(request.lengths):
-            return False
-        with item.reading():
-            return stored.read_into(target, request.storage_offsets)
-
-    def read(self, index: Any, corner: Iterable[int], target: Any, objects: Objects) -> None:
-        item, corner = self.item(index), tuple(corner)
-        stored = item.outline()
-        is_plain = type(stored) is Stored and not stored.oddity
-        if is_plain:
-            with item.reading():
-                if stored.read_into(target, corner):
-                    return
-        tensor = stored.load() if is_plain else item.load(objects)
-        with item.reading():
-            for axis, (start, size) in enumerate(zip(corner, target.shape)):
-                tensor = tensor if size == tensor.size(axis) else tensor.narrow(axis, start, size)
-            if tensor.shape != target.shape:
-                raise ValueError(f"it has the shape {list(tensor.shape)}")
-        with torch.no_grad():
-            target.copy_(tensor)
+    def has_changed(self) -> bool:
+        """Whether a shard was written to since it was first opened."""
+        return self._has_changed or any(file.has_changed() for file in self._open.values())
 
     def close(self) -> None:
         while self._open:
-            self._open.popitem()[1].close()
+            file = self._open.popitem()[1]
+            self._has_changed |= not file.is_remote and file.has_changed()
+            file.close()
 
-    def _file(self, path: str) -> BinaryIO:
-        if path not in self._open:
-            if len(self._open) >= _MAX_OPEN:
-                self._open.pop(next(iter(self._open))).close()
-            self._open[path] = open_file(path)
-        return self._open[path]
-
-    def _decoded(self, window: Window, transforms: list[str], index: Any) -> Window:
-        """Undoes a transform such as compression, with torch's own code for it."""
-        from torch.distributed.checkpoint import FileSystemReader
-
-        try:
-            undo = FileSystemReader(self.folder).transforms.transform_load_stream
-            stream = undo(None, transforms, window)
-        except Exception as error:
-            raise CheckpointError(
-                f"{show(index.fqn)} was saved through {show(', '.join(transforms))}, which cannot "
-                f"be undone here ({cause(error)})."
-            ) from error
-        try:
-            data = stream.read(-1)
-        except Exception as error:
-            raise ItemDamagedError(Damage(self.path(index), index.fqn, cause(error))) from error
-        buffer = io.BytesIO(data)
-        return Window(lambda: buffer, 0, len(data))
-
-
-LFS_POINTER = "it is a git-LFS pointer, not the data. Run `git lfs pull`"
-
-
-def is_lfs_pointer(head: bytes) -> bool:
-    return head.startswith(b"version https://git-lfs")
-
-
-def _is_lfs(path: str) -> bool:
-    with open(path, "rb") as file:
-        return is_lfs_pointer(file.read(64))
+    def _opened(self, name: str, key: str) -> File:
+        shard, problem = self._folder / str(name), "the metadata points outside the folder"
+        if stays_inside(name):
+            try:
+                return shard.open()
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                problem = "the shard is missing"
+        raise DamageError(Damage(shard.path, key, problem))

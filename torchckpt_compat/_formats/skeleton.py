@@ -1,21 +1,40 @@
-"""Unpickles a torch file's plain data, leaving tensors on disk and other objects unbuilt."""
+"""Unpickles a torch file's plain data, leaving tensors on disk and other objects unbuilt.
+
+The result is the file's *outline*: real containers and scalars, a `StoredTensor` for each dense
+tensor, and a `Foreign` stand-in for anything that only its own code could build.
+"""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._containers import MAX_DEPTH, SCALARS
 from .._pickling.inert import Foreign, InertUnpickler, foreign
-from .stored import Storage, Stored, Unusual
+from .._torch.serialization import storage_dtype
+from .._transfer.stored import Blob, StoredTensor
+from .._tree.containers import substitute
+from .._tree.reachable import check_size, is_collection, reachable
+from .._tree.rules import OnDisk
 
-MAX_ENTRIES = 50_000_000  # Counting a shared container each time that it appears.
-_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+
+class StoredStorage(Foreign):
+    """A storage in the file. On its own it is no plain data, but tensors are views of it."""
+
+    name = "torch.storage.UntypedStorage"
+
+    def __init__(self, blob: Blob, dtype: Any, oddity: str | None) -> None:
+        self.blob, self.dtype, self.oddity = blob, dtype, oddity
+
+
+class UnusualTensor(Foreign, OnDisk):
+    """A tensor that only torch's own loader can rebuild, such as a sparse one."""
+
+    def __init__(self, name: str, dtype: Any, shape: Any, *parts: Any) -> None:
+        self.name, self.dtype, self.shape = name, dtype, tuple(map(int, shape))
 
 
 def _from_data(kind: type) -> Callable[..., Any]:
@@ -38,7 +57,7 @@ def _only_item(values: tuple[Any], index: int) -> Any:
     """How `opaque` spells its value."""
     if type(values) is tuple and len(values) == 1 and index == 0:
         return values[0]
-    return foreign("operator.getitem")()
+    return foreign("operator.getitem")(values, index)
 
 
 def _tensor(storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
@@ -47,36 +66,41 @@ def _tensor(storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> 
     if flags and isinstance(flags[0], torch.dtype):
         dtype, flags = flags[0], flags[1:]
     if not isinstance(dtype, torch.dtype) or any(isinstance(flag, type) for flag in flags):
-        return foreign("torch.Tensor of an unknown dtype")()
-    oddity = "torch.Tensor with flags" if any(flags) else storage.oddity
+        return foreign("torch.Tensor of an unknown dtype")(storage, *rest)
     needs_grad = bool(rest and rest[0])
-    return Stored(storage, dtype, tuple(shape), tuple(strides), offset, needs_grad, False, oddity)
+    tensor = StoredTensor(storage.blob, dtype, tuple(shape), tuple(strides), offset, needs_grad)
+    oddity = "torch.Tensor with flags" if any(flags) else storage.oddity
+    return _unusual(oddity, tensor.checked()) if oddity else tensor.checked()
 
 
 def _parameter(data: Any, requires_grad: bool, hooks: Any, state: Any = None) -> Any:
-    if type(data) is not Stored:
-        return data
-    oddity = "torch.nn.Parameter with attributes" if state else data.oddity
-    return dataclasses.replace(data, requires_grad=requires_grad, is_parameter=True, oddity=oddity)
+    if type(data) is not StoredTensor or state:
+        return _unusual(stand_in_name(data) or "torch.nn.Parameter with attributes", data, state)
+    return dataclasses.replace(data, requires_grad=requires_grad, is_parameter=True)
 
 
 def _subclass(rebuild: Any, kind: Any, arguments: Any, state: Any) -> Any:
-    data = rebuild(*arguments)
-    name = getattr(kind, "name", "torch.Tensor")
-    return dataclasses.replace(data, oddity=name) if type(data) is Stored else foreign(name)()
+    return _unusual(getattr(kind, "name", "torch.Tensor"), rebuild(*arguments), kind, state)
 
 
-def _sparse(layout: Any, data: tuple[Any, ...]) -> Unusual:
-    values, shape = data[2:4] if type(data[2]) is Stored else data[1:3]  # Compressed, or COO.
-    return Unusual("torch.Tensor, sparse", getattr(values, "dtype", None), tuple(map(int, shape)))
+def _unusual(name: str, data: Any, *parts: Any) -> Any:
+    if isinstance(data, OnDisk):
+        return UnusualTensor(name, data.dtype, data.shape, data, *parts)
+    return foreign(name)(data, *parts)
 
 
-def _quantized(storage: Any, offset: int, shape: Any, *rest: Any) -> Unusual:
-    return Unusual("torch.Tensor, quantized", storage.dtype, tuple(map(int, shape)))
+def _sparse(layout: Any, data: tuple[Any, ...]) -> UnusualTensor:
+    values, shape = data[2:4] if isinstance(data[2], OnDisk) else data[1:3]  # Compressed, or COO.
+    dtype = getattr(values, "dtype", None)
+    return UnusualTensor("torch.Tensor, sparse", dtype, shape, layout, data)
 
 
-def _meta(dtype: Any, shape: Any, *rest: Any) -> Unusual:
-    return Unusual("torch.Tensor, meta", dtype, tuple(map(int, shape)))
+def _quantized(storage: Any, offset: int, shape: Any, *rest: Any) -> UnusualTensor:
+    return UnusualTensor("torch.Tensor, quantized", storage.dtype, shape, storage, rest)
+
+
+def _meta(dtype: Any, shape: Any, *rest: Any) -> UnusualTensor:
+    return UnusualTensor("torch.Tensor, meta", dtype, shape)
 
 
 _PLAIN: dict[str, Any] = {
@@ -102,10 +126,12 @@ _PLAIN: dict[str, Any] = {
 
 
 class Skeleton(InertUnpickler):
-    def __init__(self, data: Any, start: int, storage: Callable[[str, Any, int], Storage]) -> None:
-        """`storage` finds the bytes for a storage's key, dtype and size."""
+    def __init__(
+        self, data: Any, start: int, blob: Callable[[str, int], Blob], is_native: bool
+    ) -> None:
+        """`blob` finds a storage by its key and size. `is_native` is about its byte order."""
         super().__init__(data, start)
-        self._storage = storage
+        self._blob, self._is_native = blob, is_native
 
     def resolve(self, name: str) -> Any:
         module, _, attribute = name.rpartition(".")
@@ -117,66 +143,27 @@ class Skeleton(InertUnpickler):
         if identity[0] == "module":  # The old format keeps a module's source beside its class.
             return identity[1]
         _, kind, key, _, count, *view = identity
-        dtypes = torch.storage._storage_type_to_dtype_map()
-        dtype = dtypes.get(kind.name.rpartition(".")[2], torch.uint8)
-        storage = self._storage(str(key), dtype, int(count) * dtype.itemsize)
-        if any(view):
-            storage.oddity = "torch.Tensor on a view of a storage"
-        return storage
+        dtype = storage_dtype(kind.name.rpartition(".")[2])
+        oddity = None if self._is_native else "torch.Tensor in another byte order"
+        oddity = "torch.Tensor on a view of a storage" if any(view) else oddity
+        return StoredStorage(self._blob(str(key), int(count) * dtype.itemsize), dtype, oddity)
 
     def load(self) -> Any:
         value = super().load()
-        _count(value, {}, 0)
+        check_size(value)
         return value
 
 
-def parts(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Everything that is no container or scalar, with its flat key."""
-    pending = [(key, value)]
-    while pending:
-        key, value = pending.pop()
-        if isinstance(value, dict):
-            inner = [*value.items(), *((name, name) for name in value if type(name) not in SCALARS)]
-            inner += getattr(value, "__dict__", {}).items()
-            inner.append(("default_factory", getattr(value, "default_factory", None)))
-        elif isinstance(value, _CONTAINERS):
-            inner = [] if SCALARS.issuperset(map(type, value)) else list(enumerate(value))
-        elif isinstance(value, slice):
-            inner = list(enumerate((value.start, value.stop, value.step)))
-        else:
-            yield key, value
-            continue
-        named = [(f"{key}.{n}" if key else str(n), v) for n, v in inner if type(v) not in SCALARS]
-        pending.extend(reversed(named))
-
-
-def foreign_name(part: Any) -> str | None:
-    """What `part` stands in for, if it is no plain data."""
+def stand_in_name(part: Any) -> str | None:
+    """What a part of an outline stands in for, if it is neither plain data nor a dense tensor."""
     if isinstance(part, Foreign) or (isinstance(part, type) and issubclass(part, Foreign)):
         return part.name
-    if callable(part) and not isinstance(part, type):  # One of the builders above, as a value.
-        return "a function"
-    return part.oddity if isinstance(part, (Stored, Unusual)) else None
+    is_builder = getattr(part, "__module__", None) == __name__ and callable(part)
+    return "a function" if is_builder else None
 
 
-def _count(value: Any, known: dict[int, tuple[int, int]], depth: int) -> tuple[int, int]:
-    """The entries and the height of `value`. Refuses what nobody could walk."""
-    if isinstance(value, slice):
-        value, known = (value.start, value.stop, value.step), {}
-    if not isinstance(value, _CONTAINERS):
-        return 1, 0
-    if id(value) not in known and depth <= MAX_DEPTH:
-        inner = [*value, *value.values()] if isinstance(value, dict) else list(value)
-        inner += getattr(value, "__dict__", {}).values()
-        sizes = [_count(part, known, depth + 1) for part in inner if type(part) not in SCALARS]
-        entries = len(inner) + sum(size for size, _ in sizes)
-        known[id(value)] = entries, 1 + max((height for _, height in sizes), default=0)
-        if entries > max(MAX_ENTRIES, 2 * len(inner)):
-            raise TooComplexError(f"it expands to more than {MAX_ENTRIES:,} entries")
-    if depth > MAX_DEPTH or depth + known[id(value)][1] > MAX_DEPTH + 1:
-        raise TooComplexError(f"it is nested more than {MAX_DEPTH} levels deep, or contains itself")
-    return known[id(value)]
-
-
-class TooComplexError(pickle.UnpicklingError):
-    """Not damage: torch itself may load such a file."""
+def unbuilt_parts(value: Any) -> list[Any]:
+    """What in an outline needs the real unpickler: stand-ins, and tensors in keys or sets."""
+    rest = substitute(value, lambda part: None if type(part) is StoredTensor else part)
+    parts = reachable(rest, is_collection)
+    return [part for part in parts if type(part) is StoredTensor or stand_in_name(part)]

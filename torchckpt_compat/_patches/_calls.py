@@ -41,7 +41,7 @@ def replaced(
     return args, {**kwargs, name: value}
 
 
-def held(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+def with_patches_frozen(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
     """Lets a load end with the patches that it began with."""
     with scopes.freeze_for_thread():
         return wrapped(*args, **kwargs)

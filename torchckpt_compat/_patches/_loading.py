@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from ._calls import DCP, Args, Kwargs, Wrapped, argument, held
+from ._calls import DCP, Args, Kwargs, Wrapped, argument, with_patches_frozen
 
 
 def _open(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
@@ -36,4 +36,4 @@ def _sendable_error(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwar
 SAFE_ERRORS = {f"{DCP}._fsspec_filesystem:FileSystem.create_stream": _open}
 if sys.version_info >= (3, 13):
     SAFE_ERRORS[f"{DCP}.utils:_wrap_exception"] = _sendable_error
-AROUND_LOAD = {**SAFE_ERRORS, f"{DCP}.state_dict_loader:_load_state_dict": held}
+AROUND_LOAD = {**SAFE_ERRORS, f"{DCP}.state_dict_loader:_load_state_dict": with_patches_frozen}

@@ -19,10 +19,10 @@ _CHANGES = {
 
 
 def _set_up(wrapped: Wrapped, planner: Any, args: Args, kwargs: Kwargs) -> None:
-    from .._planning.load import Load
-    from .._planning.outcome import Rules
+    from .._dcp.planned_load import PlannedLoad
+    from .._plan.plan import Rules
 
-    if previous := Load.of(planner):
+    if previous := PlannedLoad.of(planner):
         previous.hooks.release()
     state = argument(args, kwargs, 0, "state_dict")
     if not isinstance(state, MutableMapping):
@@ -36,20 +36,26 @@ def _set_up(wrapped: Wrapped, planner: Any, args: Args, kwargs: Kwargs) -> None:
     # up to 2.3, and through its fallback from 2.5.
     stock_can = verdict("legacy_flattening")[0] == NOT_NEEDED or f"{DCP}._version" in sys.modules
     legacy = stock_can or is_acting("legacy_flattening")
-    rules = Rules(legacy, is_acting("saved_structure"), is_acting("drifted_keys"), trusted=True)
+    rules = Rules(
+        trusted=True,
+        legacy=legacy,
+        structure=is_acting("saved_structure"),
+        drift=is_acting("drifted_keys"),
+        through_torch=True,
+    )
     enabled = {rule for rule, (name, _) in _CHANGES.items() if is_acting(name)}
 
     def report(rule: str, keys: list[str]) -> None:
         if rule in enabled:
             acted(_CHANGES[rule][0], f"{_CHANGES[rule][1]}: {listing(keys)}")
 
-    Load(planner, state, rules, report).set_up(stock)
+    PlannedLoad(planner, state, rules, report).set_up(stock)
 
 
 def _plan(wrapped: Wrapped, planner: Any, args: Args, kwargs: Kwargs) -> Any:
-    from .._planning.load import Load
+    from .._dcp.planned_load import PlannedLoad
 
-    load = Load.of(planner)
+    load = PlannedLoad.of(planner)
     # A subclass that set itself up, or swapped the template, has taken charge of the keys.
     if load is None or planner.metadata is None or planner.original_state_dict is not load.state:
         return wrapped(*args, **kwargs)

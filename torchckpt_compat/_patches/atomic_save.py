@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from .._disk import atomic
-from .._disk.write_errors import checking
 from .._engine.patch import Patch
 from .._engine.report import acted
 from .._errors import warn
+from .._storage import atomic
+from .._storage.write_errors import checking
 from .._text import show
 from ._calls import Args, Kwargs, Wrapped, argument, replaced
 

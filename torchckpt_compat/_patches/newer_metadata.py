@@ -10,7 +10,7 @@ from .._engine.patch import Patch
 from .._engine.report import acted
 from .._formats.metadata import MetadataReader, check_fields
 from .._text import cause
-from ._calls import DCP, Args, Kwargs, Wrapped, argument, held
+from ._calls import DCP, Args, Kwargs, Wrapped, argument, with_patches_frozen
 from ._loading import SAFE_ERRORS
 
 
@@ -50,7 +50,7 @@ def _open(reader: Any, name: str) -> Any:
 def _name_the_cause(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
     """Some releases swallow the reader's error, and say only `metadata is None`."""
     try:
-        return held(wrapped, instance, args, kwargs)
+        return with_patches_frozen(wrapped, instance, args, kwargs)
     except sys.modules[DCP].CheckpointException as error:
         vague = [e for e, _ in error.failures.values() if type(e) is AssertionError]
         vague = [e for e in vague if str(e) in ("", "metadata is None")]

@@ -7,7 +7,7 @@ from typing import Any
 from .._engine.patch import Patch
 from .._engine.report import acted
 from .._errors import warn
-from .._portable.porter import Porter
+from .._portable.copier import PortableCopier
 from .._text import listing
 from ._calls import Args, Kwargs, Wrapped, argument, is_given, replaced, saved_by_torch
 
@@ -15,18 +15,18 @@ from ._calls import Args, Kwargs, Wrapped, argument, is_given, replaced, saved_b
 def _save(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
     if not is_given(args, kwargs, 0, "obj") or saved_by_torch():
         return wrapped(*args, **kwargs)
-    porter = Porter(snapshot=False)
-    value = porter.convert(argument(args, kwargs, 0, "obj"))
-    if porter.left_sharded:
+    copier = PortableCopier(snapshot=False)
+    value = copier.convert(argument(args, kwargs, 0, "obj"))
+    if copier.left_sharded:
         warn(
-            f"portable_save leaves {listing([key or 'the object' for key in porter.left_sharded])} "
+            f"portable_save leaves {listing([key or 'the object' for key in copier.left_sharded])} "
             "sharded, because the other ranks may not join a gather. Call "
             "torchckpt_compat.portable() on every rank, or use save_state_dict_to_disk()."
         )
-    if porter.changed:
+    if copier.changed:
         args, kwargs = replaced(args, kwargs, 0, "obj", value)
     result = wrapped(*args, **kwargs)
-    if porter.changed:
+    if copier.changed:
         acted(PATCH.name, "saved without wrappers, and on the CPU")
     return result
 

@@ -7,7 +7,7 @@ from typing import Any
 from .._engine.patch import Patch
 from .._engine.report import acted
 from .._pickling import inert, reader, scan
-from ._calls import Args, Kwargs, Wrapped, argument, held
+from ._calls import Args, Kwargs, Wrapped, argument, with_patches_frozen
 
 
 def _prepare(wrapped: Wrapped, unpickler: Any, args: Args, kwargs: Kwargs) -> None:
@@ -41,6 +41,7 @@ PATCH = Patch(
     wraps={"torch._weights_only_unpickler:Unpickler.__init__": _prepare},
     wraps_if_present={
         "torch._weights_only_unpickler:get_globals_in_pkl": _list_globals,
-        "torch.serialization:_legacy_load": held,  # Unlike a zip file, it has several pickles.
+        # Unlike a zip file, the old format has several pickles.
+        "torch.serialization:_legacy_load": with_patches_frozen,
     },
 )

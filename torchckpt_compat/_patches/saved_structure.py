@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from .._containers import substitute
 from .._engine.patch import Patch
-from .._opaque import Opaque
+from .._tree.containers import substitute
+from .._tree.opaque import Opaque
 from ._calls import DCP, Args, Kwargs, Wrapped, argument, replaced
 from ._loading import AROUND_LOAD
 from ._planner import PLANNER
@@ -15,12 +15,12 @@ from ._planner import PLANNER
 
 def _check_paths(wrapped: Wrapped, planner: Any, args: Args, kwargs: Kwargs) -> None:
     """The consolidating planner builds every saved path, whatever its indices claim."""
-    from .._planning.saved import Saved
+    from .._formats.manifest import refuse_absurd_paths
+    from .._formats.metadata import manifest_of
 
     metadata = argument(args, kwargs, 1, "metadata")
     if metadata is not None:
-        saved = Saved(metadata)
-        saved.check(saved.root, "")
+        refuse_absurd_paths(manifest_of(metadata).root, "")
     wrapped(*args, **kwargs)
 
 

@@ -20,25 +20,32 @@ _MAKE_CLASSES = frozenset(
 class Foreign:
     """Takes the place of an object that only its own code could build.
 
-    Each global becomes a subclass. It accepts whatever a pickle can do to an object.
+    Each global becomes a subclass. It accepts whatever a pickle can do to an object, and keeps
+    what it was given: `arguments` from its construction, and the rest in `additions`.
     """
 
     name = "object"
+    arguments: tuple[Any, ...]
+    additions: list[Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        makes_a_class = cls.name.rpartition(".")[2] in _MAKE_CLASSES
-        return foreign(f"{cls.name}(...)") if makes_a_class else object.__new__(cls)
+        if cls.name.rpartition(".")[2] in _MAKE_CLASSES:
+            return foreign(f"{cls.name}(...)")
+        self = object.__new__(cls)
+        self.arguments, self.additions = (*args, *kwargs.values()), []
+        return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     def __call__(self, *args: Any) -> Foreign:
+        self._keep(*args)
         return self
 
-    def _ignore(self, *args: Any) -> None:
-        pass
+    def _keep(self, *args: Any) -> None:
+        self.additions += args
 
-    __setstate__ = __setitem__ = append = extend = add = _ignore
+    __setstate__ = __setitem__ = append = extend = add = _keep
 
 
 def foreign(name: str) -> type[Foreign]:

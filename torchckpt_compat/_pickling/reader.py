@@ -12,13 +12,15 @@ import io
 import pickle as op
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pickle import UnpicklingError
 from typing import Any
 
-import torch
-
+from .._errors import CheckpointError
 from .._text import cause
+from .._torch.serialization import safe_unpickler
+from .inert import Foreign
+from .scan import peek_protocol
 
 PROTOCOLS = (3, 4, 5)
 _UNCHECKED_READ = 1 << 16
@@ -56,12 +58,38 @@ _COUNTED: dict[bytes, tuple[int, Callable[[bytes], object]]] = {
     op.LONG1: (1, _integer),
     op.LONG4: (4, _integer),
 }
+# How many values lie above the object that an opcode calls or fills. 0 means all since a mark.
+_OPERANDS = {
+    **dict.fromkeys((op.REDUCE, op.NEWOBJ, op.BUILD, op.APPEND), 1),
+    **dict.fromkeys((op.SETITEM, op.NEWOBJ_EX), 2),
+    **dict.fromkeys((op.APPENDS, op.SETITEMS), 0),
+}
 _GET = {op.BINGET: 1, op.LONG_BINGET: 4}
 _PUT = {op.BINPUT: 1, op.LONG_BINPUT: 4}
 
 
-def load(unpickler: Any, file: Any) -> Any:
-    feeder = _Feeder(unpickler, file)
+def load_weights_only(
+    file: Any, persistent_load: Callable[[Any], Any], stand_ins: Mapping[str, type]
+) -> Any:
+    """Reads any protocol with torch's safe unpickler, whether or not that is patched.
+
+    The globals in `stand_ins` become `Foreign` objects, which run no code and import nothing.
+    """
+    unpickler = safe_unpickler(file, encoding="utf-8")
+    vars(unpickler).pop("load", None)  # The patch's own way into `load` below.
+    unpickler.persistent_load = persistent_load
+    try:
+        if stand_ins or peek_protocol(file) in PROTOCOLS:
+            return load(unpickler, file, stand_ins)
+        return unpickler.load()
+    except RuntimeError as error:
+        if type(error) is not _refusal():
+            raise
+        raise UnpicklingError(str(error)) from error
+
+
+def load(unpickler: Any, file: Any, stand_ins: Mapping[str, type] | None = None) -> Any:
+    feeder = _Feeder(unpickler, file, stand_ins or {})
     unpickler.read, unpickler.readline = feeder.read, feeder.readline
     try:
         return unpickler.load()
@@ -86,7 +114,7 @@ def _refusal() -> type[Exception]:
 
 def _stock_error(data: bytes) -> Exception | None:
     try:
-        torch._weights_only_unpickler.Unpickler(io.BytesIO(data)).load()
+        safe_unpickler(io.BytesIO(data)).load()
     except (UnpicklingError, RuntimeError) as error:
         return error
     return None
@@ -94,7 +122,9 @@ def _stock_error(data: bytes) -> Exception | None:
 
 def _is_no_damage(error: Exception) -> bool:
     """A missing device, a lack of memory, or an error from the user's own code."""
-    if isinstance(error, (MemoryError, OSError, Warning)) or "can't allocate" in str(error):
+    if isinstance(
+        error, (CheckpointError, MemoryError, OSError, Warning)
+    ) or "can't allocate" in str(error):
         return True
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
@@ -105,8 +135,9 @@ def _is_no_damage(error: Exception) -> bool:
 
 
 class _Feeder:
-    def __init__(self, unpickler: Any, file: Any) -> None:
+    def __init__(self, unpickler: Any, file: Any, stand_ins: Mapping[str, type]) -> None:
         self._unpickler, self._file, self._read = unpickler, file, file.read
+        self._stand_ins = stand_ins
         self._arguments: list[bytes] = []  # What torch will read next, last first.
         self._end: int | None = None
 
@@ -120,6 +151,8 @@ class _Feeder:
         unpickler = self._unpickler
         while True:
             code = self._read(1)
+            if self._stand_ins and self._carried_out_on_stand_in(code):
+                continue
             if code in _HANDED_OVER:
                 if width := _HANDED_OVER[code]:
                     self._arguments.append(self._take(width))
@@ -133,10 +166,33 @@ class _Feeder:
             elif code in _COUNTED:
                 width, decode = _COUNTED[code]
                 unpickler.stack.append(decode(self._take(self._number(width))))
-            elif translated := self._translate(code):
-                return translated
-            else:
+            elif not (translated := self._translate(code)):
                 self._carry_out(code)
+            elif translated != op.GLOBAL or not self._pushed_stand_in():
+                return translated
+
+    def _pushed_stand_in(self) -> bool:
+        name = ".".join(line[:-1].decode() for line in reversed(self._arguments))
+        if name in self._stand_ins:
+            self._arguments = []
+            self._unpickler.stack.append(self._stand_ins[name])
+        return name in self._stand_ins
+
+    def _carried_out_on_stand_in(self, code: bytes) -> bool:
+        """Torch would refuse to call or fill a stand-in. Nothing but the stand-in is changed."""
+        unpickler, operands = self._unpickler, _OPERANDS.get(code)
+        if operands is None:
+            return False
+        target = unpickler.stack[-1 - operands] if operands else unpickler.metastack[-1][-1]
+        if not issubclass(target if isinstance(target, type) else type(target), Foreign):
+            return False
+        if operands:
+            del unpickler.stack[-operands:]
+        else:
+            unpickler.pop_mark()
+        if isinstance(target, type):
+            unpickler.stack[-1] = target()
+        return True
 
     def _translate(self, code: bytes) -> bytes | None:
         """Puts a decision in the form that torch's loop knows."""
@@ -167,7 +223,7 @@ class _Feeder:
     def _carry_out(self, code: bytes) -> None:
         unpickler = self._unpickler
         if code == op.PROTO:  # Not handed over, because torch would warn.
-            if self._number(1) not in PROTOCOLS:
+            if self._number(1) not in (2, *PROTOCOLS):
                 raise UnpicklingError("The pickle is damaged (it changes protocol)")
         elif code == op.FRAME:
             self._require(self._number(8))

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._errors import warn
-from .._opaque import Opaque, without_opaque
+from .._tree.opaque import Opaque, without_opaque
 from . import picklers
 
 NATIVE_FROM = 64 << 20

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .porter import Porter
+from .copier import PortableCopier
 
 
 def portable(obj: Any) -> Any:
@@ -13,4 +13,4 @@ def portable(obj: Any) -> Any:
     `obj` is a module, a state dict, or any nesting of them. It is not changed, and later training
     does not change the copy. Sharded tensors are gathered, so every rank must then call this.
     """
-    return Porter(snapshot=True).convert(obj)
+    return PortableCopier(snapshot=True).convert(obj)

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .._tensors import is_sharded
 from .._text import show
+from .._torch.tensors import is_sharded, local_tensor, storage_id
 from .modules import inner_of
 
 _ALWAYS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -117,8 +117,8 @@ def _without_known(names: list[str]) -> list[str]:
 
 
 def _identity(tensor: Any, path: list[str]) -> tuple[int, str]:
-    local = getattr(tensor, "_local_tensor", tensor)
+    local = local_tensor(tensor)
     plain = not is_sharded(local) and local.layout == torch.strided
     plain = plain and not torch.nn.parameter.is_lazy(local)
     name = ".".join(_without_known(path))
-    return local.untyped_storage()._cdata if plain else id(tensor), name
+    return storage_id(local) if plain else id(tensor), name

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from .._tensors import is_a
+from .._torch.tensors import is_a
 
 _WRAPPERS = {
     "DistributedDataParallel": "module",

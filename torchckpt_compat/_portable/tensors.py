@@ -8,8 +8,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._containers import SCALARS
-from .._tensors import box, is_a, is_sharded
+from .._torch.chunks import tiles
+from .._torch.tensors import (
+    as_parameter,
+    box,
+    is_a,
+    is_sharded,
+    local_pieces,
+    local_tensor,
+    process_group_of,
+    replicated,
+    storage_id,
+    whole_shape,
+)
+from .._tree.containers import SCALARS
 
 
 class Tensors:
@@ -28,7 +40,7 @@ class Tensors:
         if isinstance(tensor, torch.nn.Parameter):
             if is_sharded(tensor) or type(data) is not torch.Tensor:
                 return torch.nn.Parameter(data, tensor.requires_grad)
-            parameter = torch.Tensor._make_subclass(type(tensor), data, tensor.requires_grad)
+            parameter = as_parameter(type(tensor), data, tensor.requires_grad)
             # Tags such as a learning-rate factor, but not what ties it to a job or a device.
             vars(parameter).update((k, v) for k, v in vars(tensor).items() if type(v) in SCALARS)
             return parameter
@@ -42,21 +54,17 @@ class Tensors:
         if odd or tensor.device.type not in ("cpu", "cuda"):
             return tensor.clone() if tensor.is_cpu else tensor.cpu()
         # Copying the storage keeps views tied, and needs no contiguous copy on the GPU.
-        storage = tensor.untyped_storage()
-        if storage._cdata not in self._copies:
-            self._copies[storage._cdata] = (
-                storage,
-                storage.clone() if tensor.is_cpu else storage.cpu(),
-            )
-        view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        data = self._copies[storage._cdata][1]
+        storage, key = tensor.untyped_storage(), storage_id(tensor)
+        if key not in self._copies:
+            self._copies[key] = storage, storage.clone() if tensor.is_cpu else storage.cpu()
+        view, data = torch.empty(0, dtype=tensor.dtype, device="cpu"), self._copies[key][1]
         return view.set_(data, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def _gathered(self, tensor: Any) -> Any:
         if not is_a(tensor, "DTensor"):
             return _gather_shards(tensor)
-        local = tensor._local_tensor
-        key = local.untyped_storage()._cdata, local.storage_offset(), local.stride(), tensor.shape
+        local = local_tensor(tensor)
+        key = storage_id(local), local.storage_offset(), local.stride(), tensor.shape
         key += (tensor.dtype, tuple(tensor.placements))  # type: ignore[assignment]
         if key not in self._copies:
             self._copies[key] = local, _gather_dtensor(tensor)
@@ -64,22 +72,26 @@ class Tensors:
 
 
 def _gather_dtensor(tensor: Any) -> Any:
-    from torch.distributed._tensor import Replicate
-
-    mesh = tensor.device_mesh
-    if mesh.get_coordinate() is None:
+    if tensor.device_mesh.get_coordinate() is None:
         raise ValueError("This rank is outside a DTensor's device mesh, so it cannot gather it.")
-    whole = tensor.detach().redistribute(mesh, [Replicate()] * mesh.ndim).to_local()
+    whole = replicated(tensor)
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    return result.copy_(whole.wait() if hasattr(whole, "wait") else whole)
+    return result.copy_(whole)
 
 
 def _gather_shards(tensor: Any) -> Any:
-    group = tensor._process_group
-    own = [(s.metadata.shard_offsets, s.tensor.detach().cpu()) for s in tensor.local_shards()]
-    everyone: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, own, group)
-    whole = torch.empty(tensor.size(), dtype=tensor.dtype, device="cpu")
-    for corner, part in (shard for shards in everyone for shard in shards):
-        whole[box(corner, part.shape)] = part
+    own = [(corner, part.to("cpu", copy=True)) for corner, part in local_pieces(tensor)]
+    everyone: list[Any] = [own]
+    if dist.is_available() and dist.is_initialized():
+        everyone = [None] * dist.get_world_size(process_group_of(tensor))
+        dist.all_gather_object(everyone, own, process_group_of(tensor))
+    pieces = {(at, tuple(part.shape)): part for shards in everyone for at, part in shards}
+    if not tiles(whole_shape(tensor), [own for own in pieces if 0 not in own[1]]):
+        raise ValueError(
+            f"The ranks' shards do not make up a tensor of the shape {list(whole_shape(tensor))}. "
+            "Call portable() on every rank that holds a part of it."
+        )
+    whole = torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="cpu")
+    for (corner, sizes), part in pieces.items():
+        whole[box(corner, sizes)] = part
     return whole

@@ -1,0 +1,132 @@
+"""Loads any checkpoint into a template, on all ranks together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .._dcp.group import Group
+from .._errors import CheckpointError
+from .._formats.checkpoint import Checkpoint, TrustLevel
+from .._plan import apply, explain, ranks
+from .._plan.builders import Loaded
+from .._plan.plan import LoadPlan, Rules
+from .._plan.planning import plan_load
+from .._storage.damage import refuse
+from .._torch.tensors import Piece, is_meta, local_pieces, with_memory
+from .._transfer.reading import Reading
+from .._tree.stateful import StateDicts
+
+
+class CheckpointChanged(Exception):
+    """Another process saved over the checkpoint. Every rank raises this, and may start again."""
+
+
+class Fill:
+    """Plans, checks, reads and applies. The template is first touched by the read."""
+
+    _checkpoint: Checkpoint | None
+    _plan: LoadPlan | None
+    _loaded: Loaded
+    _targets: dict[str, list[Piece]]
+
+    def __init__(self, state: Any, objects: StateDicts, group: Group) -> None:
+        self._state, self._objects, self._group = state, objects, group
+        self._is_touched = False
+
+    def run(self, open_: Callable[[], Checkpoint]) -> None:
+        self._checkpoint = self._plan = None
+        try:
+            dropped = self._step(lambda: self._make_plan(open_), self._settle)
+            self._step(lambda: self._check(dropped))
+            self._step(self._read)
+            self._group.step(self._apply)
+        except CheckpointError as error:
+            if self._is_touched:
+                error.args = (f"{error} The template may be partly filled.",)
+            raise
+        finally:
+            if self._plan is not None:
+                self._plan.template.dismantle()
+            if self._checkpoint is not None:
+                self._checkpoint.close()
+
+    def _step(self, each: Callable[[], Any], combine: Callable[..., Any] | None = None) -> Any:
+        """Like `Group.step`, but a change of the checkpoint on any rank is raised on all."""
+
+        def attempt() -> list[Any] | None:
+            try:
+                return [each()]
+            except CheckpointChanged:
+                return None
+            except Exception:
+                checkpoint = self._checkpoint
+                if checkpoint and (checkpoint.has_changed() or checkpoint.was_replaced()):
+                    return None
+                raise
+
+        def first(results: list[Any]) -> list[Any]:
+            if None in results:
+                return [None] * len(results)
+            replies = combine([result for (result,) in results]) if combine else results
+            return [None] * len(results) if replies is None else [[reply] for reply in replies]
+
+        reply = self._group.step(attempt, first)
+        if reply is None:
+            raise CheckpointChanged
+        return reply[0]
+
+    def _make_plan(self, open_: Callable[[], Checkpoint]) -> Any:
+        checkpoint = self._checkpoint = open_()
+        refuse(() if checkpoint.manifest_is_stored else checkpoint.damage(checksums=False))
+        rules = Rules(trusted=checkpoint.trust is TrustLevel.ANY)
+        plan = self._plan = plan_load(self._state, self._objects, checkpoint, rules)
+        if plan.missing:
+            raise explain.missing_keys_error(plan.missing, plan.manifest, plan.template)
+        if plan.mismatched:
+            raise ValueError(explain.shapes_message(plan.mismatched))
+        return checkpoint.digest, list(plan.reads), ranks.note(plan)
+
+    def _settle(self, results: list[Any]) -> list[set[str]] | None:
+        assert self._plan is not None
+        digests, reads, notes = zip(*results)
+        if len(set(digests)) > 1:
+            return None
+        return ranks.settle(reads, notes, self._plan.manifest, ignore_drift=True)
+
+    def _check(self, dropped: set[str]) -> None:
+        """Reads the pickled values, and checks the tensors' bytes without writing them anywhere."""
+        checkpoint, plan = self._checkpoint, self._plan
+        assert checkpoint is not None and plan is not None
+        # All ranks have opened it by now. So if none sees it replaced, they opened the same file.
+        if checkpoint.digest is None and self._group.size > 1 and checkpoint.was_replaced():
+            raise CheckpointChanged
+        keys = [key for key in plan.reads if key not in dropped]
+        values = checkpoint.read_values(list(filter(plan.manifest.is_pickle, keys)))
+        tensors = list(filter(plan.manifest.is_tensor, keys))
+        for key in tensors:
+            if key not in plan.fresh and is_meta(plan.reads[key]):
+                plan.reads[key] = with_memory(plan.reads[key])
+        self._loaded = apply.allocate(plan, dropped)
+        self._loaded.values.update(values)
+        self._targets = {key: local_pieces(plan.reads[key]) for key in tensors}
+        with Reading(checked=checkpoint.checked, only_check=True) as reading:
+            checkpoint.read_tensors(self._targets, reading)
+        if checkpoint.has_changed():
+            raise CheckpointChanged
+
+    def _read(self) -> None:
+        assert self._checkpoint is not None
+        self._is_touched = True
+        with Reading(checked=False) as reading:
+            self._checkpoint.read_tensors(self._targets, reading)
+        if self._checkpoint.has_changed():
+            raise CheckpointChanged
+
+    def _apply(self) -> None:
+        plan = self._plan
+        assert plan is not None
+        for node in plan.template.metas:
+            if node.key in self._targets:
+                apply.put(node, plan.reads[node.key])
+        apply.apply(plan, self._loaded)

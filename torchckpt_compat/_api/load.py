@@ -1,0 +1,103 @@
+"""`load_state_dict_from_disk`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._dcp.group import Group
+from .._engine import scopes
+from .._errors import CheckpointError
+from .._formats.checkpoint import Checkpoint, TrustLevel
+from .._formats.detect import open_checkpoint
+from .._plan.whole import load_whole
+from .._storage.paths import locate
+from .._text import show
+from .._tree.reachable import holds_sharded
+from .._tree.stateful import StateDicts
+from .fill import CheckpointChanged, Fill
+
+_ATTEMPTS = 5
+_TRUST = {None: TrustLevel.DEFAULT, True: TrustLevel.WEIGHTS_ONLY, False: TrustLevel.ANY}
+
+
+def load_state_dict_from_disk(
+    path: str | os.PathLike[str],
+    state_dict: Any = None,
+    *,
+    weights_only: bool | None = None,
+    verify: bool = True,
+    process_group: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Loads a torch file, a DCP folder or a safetensors file, whatever its name.
+
+    With `state_dict` as a template, loads in place and returns it. For a DCP folder or a sharded
+    template, every rank must then call it. Without one, returns the whole state on the CPU.
+
+    By default a torch file runs no code, while a DCP folder's pickles are trusted, as `dcp.load`
+    trusts them. `weights_only=True` distrusts both, and `False` neither. `verify=False` skips the
+    checksums. `path` may be an fsspec URL, whose file system gets `storage_options`.
+    """
+    trust = _TRUST[None if weights_only is None else bool(weights_only)]
+
+    def open_() -> Checkpoint:
+        return open_checkpoint(locate(path, storage_options), trust, checked=verify)
+
+    with scopes.freeze_for_thread(safe_load=True):
+        if state_dict is None:
+            return _of_one_save(path, lambda: _whole(open_))
+        _load_into(state_dict, path, open_, process_group)
+    return state_dict
+
+
+def _whole(open_: Callable[[], Checkpoint]) -> Any:
+    with open_() as checkpoint:
+        try:
+            state = load_whole(checkpoint)
+        except Exception as error:
+            if checkpoint.has_changed() or checkpoint.was_replaced():
+                raise CheckpointChanged from error
+            raise
+        if checkpoint.has_changed():
+            raise CheckpointChanged
+        return state
+
+
+def _load_into(state: Any, path: Any, open_: Callable[[], Checkpoint], process_group: Any) -> None:
+    objects = StateDicts()
+
+    def group(is_folder: bool = False) -> Group:
+        is_sharded = objects.has_sharded or holds_sharded(state)
+        return Group(process_group, alone=process_group is None and not (is_folder or is_sharded))
+
+    try:
+        # First, because `state_dict()` can take long, and the checkpoint may be replaced meanwhile.
+        objects.expanded(state)
+        first = open_()
+    except Exception as error:
+        group().step(functools.partial(_raise, error))
+        raise
+    fill = Fill(state, objects, group(is_folder=first.format == "dcp"))
+    unused = [first]
+    _of_one_save(path, lambda: fill.run(unused.pop if unused else open_))
+
+
+def _of_one_save(path: Any, load: Callable[[], Any]) -> Any:
+    """Starts again when another process saves over the checkpoint during the load."""
+    for _ in range(_ATTEMPTS):
+        try:
+            return load()
+        except CheckpointChanged:
+            continue
+    raise CheckpointError(
+        f"{show(path, 1000)} changed during each of {_ATTEMPTS} attempts to load it, or the ranks "
+        "opened different checkpoints. Check that their paths agree, and that no job saves there."
+    )
+
+
+def _raise(error: Exception) -> None:
+    """Tells the ranks that did open the checkpoint, and now wait for this one."""
+    raise error

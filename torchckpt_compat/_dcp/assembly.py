@@ -1,0 +1,98 @@
+"""Collects the items of a planned load as torch's reader delivers them, and then applies it."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._plan import apply
+from .._plan.plan import LoadPlan
+from .._tree.containers import ABSENT
+from .planner_hooks import PlannerHooks, overrides
+
+_SLOT = "_torchckpt_compat_item"
+Report = Callable[[str, list[str]], None]  # A rule's name, and the keys that it changed.
+
+
+class Assembly:
+    def __init__(self, planner: Any, plan: LoadPlan, dropped: set[str], report: Report) -> None:
+        """Allocates the tensors that the template lacks, apart from the `dropped` keys."""
+        self._planner, self._plan, self._report = planner, plan, report
+        self._hooks, self._lock = PlannerHooks(planner), threading.Lock()
+        self._loaded = apply.allocate(plan, dropped)
+        planner.state_dict.update((key, plan.reads[key]) for key in plan.fresh - dropped)
+        self._pending: Counter[str] = Counter()  # Items that the plan waits for.
+
+    def wait_for(self, items: list[Any]) -> None:
+        """Applies the plan after the last of the final read items that it needs."""
+        plan = self._plan
+        keys = [item.dest_index.fqn for item in items]
+        for key in plan.fresh.difference(keys):  # A subclass took it out, so it holds no data.
+            if plan.reads[key].numel():
+                self._loaded.values.pop(key, None)
+        # Such a planner may read into a tensor of its own, and put that in our tensor's place.
+        commits = set(plan.fresh) if overrides(self._planner, "commit_tensor") else set()
+        commits.update(key for key, target in plan.reads.items() if _is_quantized(target))
+        pickles = set(filter(plan.manifest.is_pickle, plan.staged))
+        self._pending = Counter(key for key in keys if key in commits or key in pickles)
+        if not self._pending:
+            return self._apply()
+        self._hooks.add("load_bytes", self._load_bytes)
+        if commits:
+            self._hooks.add("commit_tensor", self._commit_tensor)
+
+    def _load_bytes(self, load_bytes: Callable[..., None], read_item: Any, value: Any) -> None:
+        """Lets the planner decode the item as usual, but into a slot of ours."""
+        planner, key = self._planner, read_item.dest_index.fqn
+        if key not in self._pending:
+            return load_bytes(read_item, value)
+        with self._lock:
+            path, planner.mappings[key] = planner.mappings.get(key), (_SLOT,)
+            try:
+                load_bytes(read_item, value)
+            finally:
+                planner.mappings[key] = path
+                item = self._plan.template.root.value.pop(_SLOT, ABSENT)
+            self._received(key, item if planner.flatten_state_dict else planner.state_dict[key])
+
+    def _commit_tensor(self, commit: Callable[..., None], read_item: Any, tensor: Any) -> None:
+        commit(read_item, tensor)
+        key = read_item.dest_index.fqn
+        with self._lock:
+            if key in self._pending:
+                target = self._planner.state_dict[key]
+                if _is_quantized(target) and _is_quantized(tensor):
+                    _take_scale(key, target, tensor)
+                self._received(key, target)
+
+    def _received(self, key: str, value: Any) -> None:
+        self._loaded.values[key] = value
+        self._pending[key] -= 1
+        if not self._pending[key]:
+            del self._pending[key]
+        if not self._pending:
+            self._hooks.release()
+            self._apply()
+
+    def _apply(self) -> None:
+        for rule, keys in self._plan.changed.items():
+            self._report(rule, keys)
+        try:
+            apply.apply(self._plan, self._loaded)
+        finally:
+            self._plan.template.dismantle()
+
+
+def _is_quantized(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.is_quantized
+
+
+def _take_scale(key: str, target: Any, filled: Any) -> None:
+    """Torch's reader fills a detached view, so only that view gets the saved scale."""
+    if filled.shape != target.shape:
+        raise ValueError(f"{key} is quantized and was saved in shards, each with its own scale.")
+    target.copy_(filled.clone())

@@ -1,1 +1,0 @@
-"""Saving and loading with one call, and commits that survive a crash."""

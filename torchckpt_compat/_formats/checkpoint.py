@@ -1,0 +1,97 @@
+"""What every format has in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from enum import Enum, auto
+from typing import Any
+
+from .._errors import CheckpointError
+from .._storage.damage import Damage
+from .._torch.tensors import Piece
+from .._transfer.reading import Progress, Reading
+from .manifest import Entry, Manifest
+
+
+class TrustLevel(Enum):
+    """Which pickled objects a read may build."""
+
+    PLAIN = auto()  # Tensors and plain data, as for the command line.
+    DEFAULT = auto()  # In a file, also what `weights_only=True` allows. A DCP folder is trusted.
+    WEIGHTS_ONLY = auto()  # Exactly what torch's `weights_only=True` allows.
+    ANY = auto()
+
+
+class NeedsTrustError(CheckpointError):
+    """The checkpoint holds objects that `TrustLevel.PLAIN` does not build."""
+
+
+class Checkpoint(ABC):
+    format: str
+    path: str
+    size: int
+    trust: TrustLevel
+    checked: bool  # Whether reads compare checksums.
+    digest: int | None = None  # Differs between two saves, if the format lets one tell.
+    manifest_is_stored = False  # Else it is made from the state, which has to be outlined first.
+    is_exact = False  # Whether it keeps empty dicts, key types and nesting.
+    unchecked = 0  # Records that `damage` had to pass without a checksum.
+
+    @property
+    @abstractmethod
+    def manifest(self) -> Manifest: ...
+
+    @abstractmethod
+    def read_tensors(self, targets: Mapping[str, list[Piece]], reading: Reading) -> None:
+        """Fills each piece from the saved tensor with its key."""
+
+    @abstractmethod
+    def read_values(self, keys: Collection[str]) -> dict[str, Any]:
+        """Unpickles entries that are not plain tensors, as far as `trust` allows."""
+
+    @abstractmethod
+    def damage(self, checksums: bool, progress: Progress = lambda size: None) -> Iterator[Damage]:
+        """All that is wrong with it. Without `checksums`, it reads no tensor data."""
+
+    @abstractmethod
+    def has_changed(self) -> bool:
+        """Whether a save may have changed bytes that were read, or that are still to be read."""
+
+    @abstractmethod
+    def was_replaced(self) -> bool:
+        """Whether the path now holds another save."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def require_complete(self, entries: Iterable[Entry]) -> None:  # noqa: B027
+        """Refuses tensors whose saved chunks leave a gap, before memory is taken for them."""
+
+    def outline_of(self, key: str) -> Any:
+        """What is in a pickled entry, with no object built."""
+        return self.manifest.entries[key].value
+
+    def stored_size(self, key: str) -> int:
+        """The bytes that a pickled entry takes, if it is stored apart."""
+        return 0
+
+    def refine(self, keys: Collection[str], resolve: Callable[[Any], Any] | None) -> bool:
+        """Builds the pickled objects that hide any of these flat keys from the manifest.
+
+        Returns whether the manifest changed. `resolve` gives a stateful object's state.
+        """
+        return False
+
+    def tell_apart(self, collisions: Collection[str]) -> Collection[str] | None:
+        """Calls the entries with these flat keys by their paths, as `Tree` does.
+
+        Returns all such keys. None means that the format knows entries by flat key alone.
+        """
+        return None
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

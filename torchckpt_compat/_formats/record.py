@@ -1,0 +1,115 @@
+"""The record of what DCP's flattening loses: empty dicts, key types, order and container types.
+
+It rides in `.metadata` as one extra attribute made of builtins, which stock torch ignores.
+`docs/formats.md` specifies it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from .._errors import CheckpointError
+from .._text import show
+from .._tree.containers import SCALARS
+from .._tree.stateful import TupleAsList
+from .._tree.tree import Kind, Node, Path
+from .manifest import Container
+
+ATTRIBUTE = "torchckpt_compat"
+FORMAT = 1
+
+# The kind, then the keys of a dict or the length of a list, then a state dict's `_metadata`.
+Recorded = tuple[str, Any, Any]
+
+_FACTORIES = {f"defaultdict:{kind.__name__}": kind for kind in (int, float, str, list, dict, set)}
+_MAPPINGS: dict[str, Callable[[], Any]] = {"OrderedDict": OrderedDict, "Counter": Counter}
+
+
+def describe(root: Node) -> dict[Path, Recorded]:
+    """One rank's share of the record."""
+    return {node.path: _describe(node) for node in root.walk() if not node.is_leaf}
+
+
+def combined(per_rank: Iterable[dict[Path, Recorded]]) -> dict[str, Any]:
+    """The record of a save: every rank's keys, and the longest of their lists."""
+    first: dict[Path, Recorded] = {}
+    keys: dict[Path, dict[str, Any]] = defaultdict(dict)
+    lengths: Counter[Path] = Counter()
+    for containers in per_rank:
+        for path, container in containers.items():
+            first.setdefault(path, container)
+            if isinstance(container[1], int):
+                lengths[path] = max(lengths[path], container[1])
+            else:
+                keys[path].update((_key_text(key), key) for key in container[1])
+    containers = {
+        path: (kind, lengths[path] if isinstance(own, int) else list(keys[path].values()), versions)
+        for path, (kind, own, versions) in first.items()
+    }
+    return {"format": FORMAT, "torch": str(torch.__version__), "containers": containers}
+
+
+def record_of(metadata: object) -> dict[str, Any] | None:
+    record = getattr(metadata, ATTRIBUTE, None)
+    if record is not None and (not isinstance(record, dict) or record.get("format") != FORMAT):
+        found = record.get("format") if isinstance(record, dict) else "unknown"
+        raise CheckpointError(
+            f"The checkpoint has torchckpt_compat format {show(found)}, and this release reads "
+            f"format {FORMAT}. Upgrade torchckpt_compat."
+        )
+    return record
+
+
+def container_of(recorded: Recorded) -> Container:
+    kind, content, versions = recorded
+    if isinstance(content, int):
+        return Container(() if kind == "tuple" else [], None, content)
+    example = defaultdict(_FACTORIES[kind]) if kind in _FACTORIES else _MAPPINGS.get(kind, dict)()
+    if versions is not None and kind == "OrderedDict":
+        vars(example)["_metadata"] = OrderedDict(versions)
+    return Container(example, {_key_text(key): key for key in content})
+
+
+def key_value(stored: Any, trusted: bool) -> Any:
+    """A key of the user's own class is a pickle, which only a trusted read may open."""
+    if type(stored) is not list:
+        return stored
+    return pickle.loads(stored[1]) if trusted else stored[0]
+
+
+def _key_text(stored: Any) -> str:
+    return stored[0] if type(stored) is list else str(stored)
+
+
+def _describe(node: Node) -> Recorded:
+    value = node.value
+    if node.kind is Kind.LIST:
+        return "tuple" if type(value) is TupleAsList else "list", len(value), None
+    kind = type(value).__name__ if type(value) in _MAPPINGS.values() else "dict"
+    for name, factory in _FACTORIES.items():
+        if type(value) is defaultdict and value.default_factory is factory:
+            kind = name
+    versions = getattr(value, "_metadata", None) if kind == "OrderedDict" else None
+    versions = dict(versions) if isinstance(versions, dict) else None
+    return kind, list(map(_stored_key, value)), versions if _is_builtin(versions) else None
+
+
+def _stored_key(key: Any) -> Any:
+    """DCP itself saves a key as text, so one that cannot be pickled is recorded as text too."""
+    if _is_builtin(key):
+        return key
+    with contextlib.suppress(Exception):
+        return [str(key), pickle.dumps(key, 4)]
+    return str(key)
+
+
+def _is_builtin(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(_is_builtin, value.items()))
+    return type(value) in SCALARS or (type(value) is tuple and all(map(_is_builtin, value)))

@@ -1,0 +1,176 @@
+"""A checkpoint whose whole state can be outlined at once: a torch file, or safetensors."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from .._errors import CheckpointError
+from .._storage.base import File, Storage
+from .._storage.damage import DamageError, refuse
+from .._text import listing, show
+from .._torch.tensors import Piece, box, is_dense, span
+from .._transfer.reading import Progress, Reading
+from .._transfer.stored import Blob, StoredTensor
+from .._tree.containers import ABSENT, look_up, substitute
+from .._tree.rules import STATE
+from .._tree.tree import Kind, Node, Tree
+from .checkpoint import Checkpoint, TrustLevel
+from .manifest import Container, Entry, Manifest
+
+_LARGEST_KEPT_BLOB = 256 << 20
+
+
+class SingleFile(Checkpoint):
+    def __init__(
+        self, file: File, storage: Storage | None, trust: TrustLevel, checked: bool
+    ) -> None:
+        """Without `storage`, the file belongs to a DCP folder, which closes it."""
+        self.file, self._storage, self.trust, self.checked = file, storage, trust, checked
+        self.path, self.size = file.path, file.size
+        self._manifest: Manifest | None = None
+        self._ambiguous: set[str] = set()
+        self._collisions: set[str] = set()
+        self._resolve: Callable[[Any], Any] | None = None
+        self._kept: tuple[Blob, Any] | None = None
+
+    @abstractmethod
+    def outline(self) -> Any:
+        """The saved state, with its tensors still on disk and no object built."""
+
+    def state(self) -> Any:
+        """The outline, with those objects built that `refine` was asked for."""
+        return self.outline()
+
+    def load(self, select: str | None = None, progress: Progress = lambda size: None) -> Any:
+        """The whole state, or the part with that flat name, on the CPU."""
+        return self.with_tensors_read(selected(self.outline(), select), progress)
+
+    @property
+    def manifest(self) -> Manifest:
+        if self._manifest is None:
+            tree = Tree(self.state(), STATE, resolve=self._resolve, ambiguous=self._ambiguous)
+            nodes = list(tree.root.walk())
+            entries = {node.key: _entry(node) for node in nodes if node.is_leaf}
+            containers = {node.path: _container(node) for node in nodes if not node.is_leaf}
+            self._manifest = Manifest(entries, containers, is_flattened=False)
+            self._collisions = tree.collisions
+            tree.dismantle()
+        if not self._collisions:
+            return self._manifest
+        if self._collisions <= self._ambiguous:
+            raise CheckpointError(f"The keys {listing(sorted(self._collisions))} print alike.")
+        self._ambiguous, self._manifest = self._ambiguous | self._collisions, None
+        return self.manifest
+
+    def tell_apart(self, collisions: Collection[str]) -> Collection[str]:
+        if not self._ambiguous.issuperset(collisions):
+            self._ambiguous, self._manifest = self._ambiguous.union(collisions), None
+        _ = self.manifest  # Making it finds the file's own collisions.
+        return self._ambiguous
+
+    def read_tensors(self, targets: Mapping[str, list[Piece]], reading: Reading) -> None:
+        by_blob: dict[Blob, list[tuple[StoredTensor, Piece]]] = defaultdict(list)
+        for key, pieces in targets.items():
+            saved = self.manifest.entries[key].value
+            if type(saved) is StoredTensor and not reading.only_check and _is_interleaved(saved):
+                saved = saved.view_of(self._kept_bytes(saved.blob, key, reading.checked))
+            for piece in pieces:
+                if type(saved) is StoredTensor:
+                    saved.blob.key = saved.blob.key or key
+                    by_blob[saved.blob].append((saved, piece))
+                elif not reading.only_check:
+                    piece.tensor.copy_(saved.detach()[box(piece.corner, piece.tensor.shape)])
+        for blob, wanted in by_blob.items():
+            reading.add(blob, wanted)
+        reading.wait()
+
+    def read_values(self, keys: Collection[str]) -> dict[str, Any]:
+        self.refine(keys, self._resolve)
+        return {key: self.manifest.entries[key].value for key in keys}
+
+    def with_tensors_read(self, value: Any, progress: Progress = lambda size: None) -> Any:
+        """Reads every tensor in a part of the outline. Tensors that share a storage still do."""
+        read: dict[Blob, Any] = {}
+
+        def tensor(part: Any) -> Any:
+            if type(part) is not StoredTensor:
+                return part
+            if part.blob not in read:
+                read[part.blob] = reading.bytes_of(part.blob)
+            return part.view_of(read[part.blob])
+
+        try:
+            with Reading(checked=self.checked, progress=progress) as reading:
+                return substitute(value, tensor)
+        except DamageError:
+            refuse(self.damage(self.checked))  # It takes the time to find the key.
+            raise
+
+    def has_changed(self) -> bool:
+        return self.file.has_changed()
+
+    def was_replaced(self) -> bool:
+        status = self._storage.status() if self._storage else None
+        return status is None or status.version != self.file.version
+
+    def close(self) -> None:
+        self._manifest = self._kept = None
+        if self._storage is not None:
+            self.file.close()
+
+    def _kept_bytes(self, blob: Blob, key: str, checked: bool) -> Any:
+        """Keeps the last storage, because the next tensor is often another column of it."""
+        if self._kept is None or self._kept[0] is not blob:
+            self._kept, blob.key = None, key
+            with Reading(checked=checked) as reading:
+                data = reading.bytes_of(blob)
+            self._kept = blob, data
+        return self._kept[1]
+
+
+def selected(value: Any, select: str | None, whole: Any = None) -> Any:
+    """The part of `value` with the flat name `select`. An error lists the keys of `whole`."""
+    found = value if select is None else look_up(value, select)
+    found = _under_prefix(value, str(select)) if found is ABSENT else found
+    if found is ABSENT:
+        top = value if whole is None else whole
+        names = f" Its top-level keys: {listing(list(top))}." if isinstance(top, Mapping) else ""
+        raise CheckpointError(f"The checkpoint has nothing under {show(select)}.{names}")
+    return found
+
+
+def _under_prefix(value: Any, name: str) -> Any:
+    """A state dict is flat, so its `encoder` is the keys that start with `encoder.`."""
+    for start in [0, *(end + 1 for end, letter in enumerate(name) if letter == ".")]:
+        parent, prefix = look_up(value, name[: start - 1]) if start else value, f"{name[start:]}."
+        if isinstance(parent, Mapping) and (
+            keys := [k for k in parent if str(k).startswith(prefix)]
+        ):
+            return {str(key)[len(prefix) :]: parent[key] for key in keys}
+    return ABSENT
+
+
+def _entry(node: Node) -> Entry:
+    """Any tensor but a dense one is an entry like a pickled value: it is taken whole."""
+    value = node.value
+    if type(value) is StoredTensor or (isinstance(value, torch.Tensor) and is_dense(value)):
+        return Entry(node.key, node.path, value.dtype, torch.Size(value.shape), value=value)
+    return Entry(node.key, node.path, value=value)
+
+
+def _container(node: Node) -> Container:
+    if node.kind is Kind.LIST:
+        return Container(node.value, None, len(node.children))
+    return Container(node.value, {text: child.name for text, child in node.children.items()})
+
+
+def _is_interleaved(tensor: StoredTensor) -> bool:
+    """Whether most of the bytes between its first and last value belong to other tensors."""
+    if tensor.blob.size > _LARGEST_KEPT_BLOB:
+        return False
+    return span(tensor.shape, tensor.strides) > 2 * torch.Size(tensor.shape).numel()

@@ -1,0 +1,90 @@
+"""What a planner subclass changed after `set_up_planner`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._tree.tree import Kind, Node, Path, Tree, flat
+
+Flat = tuple[Mapping[str, Any], Mapping[str, Path]]  # A planner's entries, and their paths.
+
+
+class Edits:
+    def __init__(self, template: Tree, then: Flat, now: Flat) -> None:
+        """Compares the planner's flat entries and paths with those that torch set up."""
+        self.unchanged: dict[str, Any] = {}  # The entries that the template still speaks for.
+        self.taken: set[Node] = set()  # Renamed or removed.
+        self.added: dict[str, tuple[Any, Node | None]] = {}  # With the node that it fills.
+        self.renamed: dict[Node, str] = {}
+        (before, old_paths), (entries, paths) = then, now
+        self._template, self._before = template, before
+        for key, value in before.items():
+            if (node := template.node(key)) is not None:
+                entry = entries.get(key, self)
+                if (entry is value or entry is node.value) and paths.get(key) == old_paths.get(key):
+                    self.unchanged[key] = value
+                else:
+                    self.taken.add(node)
+        for key, value in entries.items():
+            if key not in self.unchanged:
+                node = template.node(flat(paths[key])) if key in paths else None
+                self.added[key] = value, node
+                if node is not None:
+                    self.renamed[node] = key
+        if self.renamed:
+            self._follow_moves(template.root)
+        self.touched = {part for node in self.taken for part in (node, *node.above())}
+        if self.taken:
+            self._take_empty_neighbours(template.root)
+
+    @classmethod
+    def none(cls, template: Tree) -> Edits:
+        """For a load without a planner."""
+        leaves = {key: node.value for key, node in template.leaves.items()}
+        return cls(template, (leaves, {}), (leaves, {}))
+
+    def key_of(self, node: Node) -> str:
+        """The key under which the node is looked for in the checkpoint."""
+        return self.renamed.get(node, node.key)
+
+    def _follow_moves(self, parent: Node) -> None:
+        """A container whose keys all got one new prefix is the same container, saved elsewhere."""
+        for node in parent.children.values():
+            parts = [part for part in node.walk() if self._is_entry(part)]
+            if node.is_leaf or self.taken.isdisjoint(parts):
+                continue
+            prefixes = {self._new_prefix(node, part) for part in parts}
+            if len(prefixes) == 1 and (prefix := prefixes.pop()):
+                for part in parts:
+                    self.taken.discard(part)
+                    key = self.renamed.pop(part)
+                    self.unchanged[key] = self.added.pop(key)[0]
+                self._template.move(node, prefix)
+            elif node.has_tensor and node.kind is Kind.DICT:  # Any other may be one saved item.
+                self._follow_moves(node)
+
+    def _is_entry(self, node: Node) -> bool:
+        return node.key in self._before and self._template.node(node.key) is node
+
+    def _new_prefix(self, top: Node, part: Node) -> str | None:
+        key, rest = self.renamed.get(part), part.key[len(top.key) :]
+        if key is None or part not in self.taken or not key.endswith(rest):
+            return None
+        prefix = key[: len(key) - len(rest)]
+        is_free = self._template.node(prefix) is None
+        return prefix if is_free and self.added[key][0] is self._before[part.key] else None
+
+    def _take_empty_neighbours(self, node: Node) -> bool:
+        """An empty dict has no flat key to remove, so it goes when all around it have gone.
+
+        Returns whether any key under `node` remains.
+        """
+        if node in self.taken:
+            return False
+        if node not in self.touched:
+            return node.leaves_a_trace
+        remaining = [self._take_empty_neighbours(child) for child in node.children.values()]
+        if not any(remaining):
+            self.taken.update(node.children.values())
+        return any(remaining)

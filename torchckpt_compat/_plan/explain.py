@@ -1,0 +1,142 @@
+"""Words the errors of a refused plan. They open as torch's do, because libraries match that."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .._engine.patch import Releases, release_of
+from .._formats.manifest import Manifest
+from .._text import listing, show
+from .._tree.tree import Kind, Tree
+
+_LISTED = 20
+_COMPARED = 200  # Saved keys that are compared letter by letter with a missing one.
+_WRAPPERS = {
+    "module": "DDP",
+    "_orig_mod": "torch.compile",
+    "_checkpoint_wrapped_module": "activation-checkpoint",
+    "_fsdp_wrapped_module": "FSDP",
+}
+
+
+class MissingKeyError(RuntimeError, KeyError):
+    """Torch raises `KeyError` up to 2.3, and `RuntimeError` from 2.4."""
+
+    __str__ = RuntimeError.__str__
+
+
+def missing_keys_error(keys: Sequence[str], saved: Manifest, template: Tree) -> Exception:
+    lines = [f"{len(keys):,} keys are missing: {listing(keys, _LISTED)}"] if len(keys) > 1 else []
+    lines += itertools.islice(_causes(str(keys[0]), saved, template), 1)
+    if nearest := _nearest(str(keys[0]), saved, template):
+        lines.append(f"The nearest saved keys: {listing(nearest)}")
+    return _missing(keys[0], lines)
+
+
+def missing_inside_error(holder: str, rest: str) -> Exception:
+    line = f"It is not in the item {show(holder)}. That showed only once the item was read, so "
+    return _missing(f"{holder}.{rest}", [line + "other parts of the template are already loaded."])
+
+
+def _missing(key: str, lines: list[str]) -> Exception:
+    is_old = release_of(torch.__version__) in Releases(before=(2, 4))
+    kind = MissingKeyError if is_old else RuntimeError
+    return kind("\n".join([f"Missing key in checkpoint state_dict: {show(key)}.", *lines]))
+
+
+def shapes_message(mismatches: Sequence[tuple[str, Any, Any]]) -> str:
+    key, saved, current = mismatches[0]
+    message = f"Size mismatch between saved {saved} and current: {current} for {show(key)}"
+    if len(mismatches) > 1:
+        keys = [key for key, _, _ in mismatches]
+        message += f"\n{len(keys):,} tensors have another shape: {listing(keys, _LISTED)}"
+    return message
+
+
+def changed_keys_message(gained: Sequence[str], lost: Sequence[str]) -> str:
+    changes = [f"adds {listing(gained)}"] * bool(gained) + [f"drops {listing(lost)}"] * bool(lost)
+    return (
+        f"Lists are restored whole, as they were saved, so the load {' and '.join(changes)}. "
+        "To keep such a key as the template has it, change it after the load."
+    )
+
+
+def untyped_keys_message(keys: Sequence[str]) -> str:
+    return (
+        f"The keys of {listing(keys)} look like numbers or other literals, and were restored as "
+        "strings: this checkpoint does not say which they were. To keep key types, save that "
+        "state with torchckpt_compat.opaque()."
+    )
+
+
+def _causes(key: str, saved: Manifest, template: Tree) -> Iterator[str]:
+    """The likely causes, best first."""
+    names = [str(name) for name in saved.entries if name not in template.leaves]
+    bare, last = _without_wrappers(key), key.rpartition(".")[2]
+    for name in (name for name in names if name.endswith(last)):
+        if _without_wrappers(name) == bare:
+            yield _wrapper_cause(key, name)
+    if holder := saved.pickle_above(key):
+        why = "as torch 2.3 did with a container without tensors"
+        yield (
+            f"The checkpoint holds {show(holder)} as one item, "
+            f"{why if saved.maybe_legacy else 'such as None or an opaque value'}. "
+            "To take it as saved, wrap it in torchckpt_compat.opaque()."
+        )
+    for name in names:
+        if name.startswith(f"{key}."):
+            yield (
+                f"The checkpoint has a container there, with {show(name)}. To restore it whole, "
+                "put None or torchckpt_compat.opaque(...) in the template."
+            )
+        elif name.endswith(f".{key}") or (key.endswith(f".{name}") and "." in name):
+            yield f"The checkpoint has {show(name)}, so it was probably saved with another nesting."
+    node = template.node(key)
+    if node is not None and node.kind is not Kind.TENSOR and saved.maybe_legacy:
+        yield (
+            "The key may be new or renamed. Also, torch 2.3 wrote values other than tensors from "
+            "rank 0 alone: what only other ranks held was never saved, and cannot be restored."
+        )
+    parent = key.rpartition(".")[0]
+    is_emptied = parent and not any(str(name).startswith(f"{parent}.") for name in saved.entries)
+    is_open = node is not None and (node.value is None or isinstance(node.value, list))
+    if not saved.maybe_legacy and (is_emptied or is_open):
+        yield (
+            f"Nothing was saved under {show(parent if is_emptied else key)}. It is new, or it was "
+            "an empty dict, of which torch 2.4 and later keep no trace, so it cannot be restored. "
+            "Save such state with torchckpt_compat.opaque()."
+        )
+    yield "The key is probably new or renamed. If it may keep its value, allow a partial load."
+
+
+def _wrapper_cause(key: str, name: str) -> str:
+    ours, theirs = key.split("."), name.split(".")
+    for part, wrapper in _WRAPPERS.items():
+        if theirs.count(part) > ours.count(part):
+            return (
+                f"The checkpoint has {show(name)}, so it was probably saved from a {wrapper} "
+                "wrapper.\nRewrite it with: torchckpt-compat convert --portable SOURCE DESTINATION"
+            )
+    return (
+        f"The checkpoint has {show(name)}, so the template probably comes from a wrapped model. "
+        "Take it from the inner module, or from get_state_dict."
+    )
+
+
+def _without_wrappers(key: str) -> list[str]:
+    return [part for part in key.split(".") if part not in _WRAPPERS]
+
+
+def _nearest(key: str, saved: Manifest, template: Tree) -> list[str]:
+    names = [str(name) for name in saved.entries]
+    names = [name for name in names if name not in template.leaves] or names
+    if len(names) > _COMPARED:
+        parts = set(key.split("."))
+        names = sorted(names, key=lambda name: -len(parts.intersection(name.split("."))))
+    short = {name[-100:]: name for name in names[:_COMPARED]}
+    return [short[name] for name in difflib.get_close_matches(key[-100:], short, 3, 0.4)]

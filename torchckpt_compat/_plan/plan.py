@@ -1,0 +1,75 @@
+"""What goes into a comparison of template and checkpoint, and what comes out."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .._formats.manifest import Manifest
+from .._tree.tree import Node, Path, Tree
+from .builders import Builder
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Which differences between template and checkpoint a load may bridge."""
+
+    trusted: bool  # Whether a dict key that the record holds as a pickle may be unpickled.
+    legacy: bool = True  # Containers that torch 2.3 saved as one item.
+    structure: bool = True  # Lists, empty dicts, None, opaque and key types.
+    drift: bool = True  # Keys that torch added to or removed from optimizers and schedulers.
+    partial: bool = False  # Keys that the checkpoint lacks keep their values.
+    # Whether torch's planner carries out the load. It assigns some values itself, and it
+    # replaces a tensor inside a pickled item if the shapes differ.
+    through_torch: bool = False
+
+
+@dataclass
+class Subtree:
+    """A value that is restored whole, with the saved keys that its template does not name."""
+
+    key: str
+    was_empty: bool
+    extras: list[str] = field(default_factory=list)
+    # The extras that stand beside the template's tensors, in a dict that it could select from.
+    optional: list[str] = field(default_factory=list)
+    # The extras in list entries beyond the template's last module or optimizer.
+    surplus: list[str] = field(default_factory=list)
+
+
+class Mismatch(NamedTuple):
+    key: str
+    saved: Any
+    current: Any
+
+
+@dataclass
+class LoadPlan:
+    """What a load would do. Making it reads no data, and changes neither side."""
+
+    template: Tree
+    manifest: Manifest
+    rules: Rules
+    kept: set[Node]  # What a planner subclass took out of the load.
+
+    # What to read.
+    reads: dict[str, Any] = field(default_factory=dict)  # Flat key -> the tensor to fill, if any.
+    fresh: set[str] = field(default_factory=set)  # Tensors that have yet to be allocated.
+    staged: set[str] = field(default_factory=set)  # Entries that go to a builder.
+
+    # Where it goes.
+    writes: list[tuple[Node, Builder]] = field(default_factory=list)
+    subtrees: list[Subtree] = field(default_factory=list)
+
+    # What does not fit.
+    missing: list[str] = field(default_factory=list)
+    mismatched: list[Mismatch] = field(default_factory=list)
+    with_unread: list[Path] = field(default_factory=list)  # Dicts that may leave keys unread.
+    gained: dict[str, str] = field(
+        default_factory=dict
+    )  # In list entries. Each with an entry's key.
+    lost: list[str] = field(default_factory=list)  # From list entries.
+
+    # The keys that each rule changed.
+    changed: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))

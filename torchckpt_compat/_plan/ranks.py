@@ -1,0 +1,99 @@
+"""The decisions that need every rank's plan. They ride on an exchange that the load has anyway."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from .._errors import CheckpointError, UnreadKeysWarning, warn
+from .._formats.manifest import Manifest
+from .._text import count, listing, show
+from . import drift
+from .plan import LoadPlan, Subtree
+
+Note = dict[str, Any]  # Builtins only: it is pickled between ranks.
+
+
+def note(plan: LoadPlan) -> Note | None:
+    """What a rank tells the coordinator, if anything."""
+    subtrees = [vars(subtree) for subtree in plan.subtrees if subtree.extras]
+    if not subtrees and not plan.with_unread:
+        return None
+    return {
+        "subtrees": subtrees,
+        "with_unread": plan.with_unread,
+        "skipped": [node.key for node in plan.kept] if plan.with_unread else [],
+        "partial": plan.rules.partial,
+    }
+
+
+def settle(
+    reads: Sequence[Collection[str]],
+    notes: Sequence[Note | None],
+    manifest: Manifest,
+    ignore_drift: bool,
+) -> list[set[str]]:
+    """Given the keys that each rank plans to read, returns those that it must leave to others."""
+    subtrees = [[Subtree(**fields) for fields in own["subtrees"]] if own else [] for own in notes]
+    named: set[str] = set()  # The keys that some rank's template names.
+    for keys, own_subtrees in zip(reads, subtrees):
+        named.update(set(keys).difference(*(subtree.extras for subtree in own_subtrees)))
+    dropped: list[set[str]] = [set() for _ in notes]
+    read = set(named)
+    for own_dropped, own, own_subtrees in zip(dropped, notes, subtrees):
+        read.update(own["skipped"] if own else ())
+        for subtree in own_subtrees:
+            own_dropped.update(_left_out(subtree, named, manifest, bool(own and own["partial"])))
+            read.update(subtree.extras)
+    paths = dict.fromkeys(path for own in filter(None, notes) for path in own["with_unread"])
+    _warn_about_unread(paths, read, manifest, ignore_drift)
+    return dropped
+
+
+def _left_out(subtree: Subtree, named: set[str], manifest: Manifest, partial: bool) -> set[str]:
+    extras = subtree.extras
+    theirs = named.intersection(extras)
+    if subtree.was_empty and any(map(manifest.is_tensor, theirs)) and extras != [subtree.key]:
+        return set(extras)  # As on a pipeline stage that has no part of this module.
+    dropped = set() if subtree.was_empty else theirs
+    if surplus := [key for key in subtree.surplus if key not in dropped]:
+        if not partial:
+            raise CheckpointError(
+                f"The checkpoint has more entries under {show(subtree.key)} than the template has "
+                f"objects to load them into: {listing(surplus)}."
+            )
+        dropped = dropped.union(surplus)
+    sharded = [key for key in extras if key not in dropped and manifest.is_sharded(key)]
+    if not sharded:
+        return dropped
+    message = (
+        f"The template has no tensor for {listing(sharded)}, which the checkpoint holds in "
+        f"shards. Filling {show(subtree.key)} would build each one whole on every rank. Take the "
+        "template from torch.distributed.checkpoint.state_dict.get_state_dict, which creates "
+        "the sharded tensors."
+    )
+    is_selection = set(subtree.optional).issuperset(sharded)
+    if not (partial or is_selection):
+        raise RuntimeError(message)
+    warn(f"{message} They are not loaded.")
+    return dropped.union(subtree.optional if is_selection else extras)
+
+
+def _warn_about_unread(
+    paths: Iterable[Any], read: set[str], manifest: Manifest, ignore_drift: bool
+) -> None:
+    unread: dict[str, None] = {}
+    for top in filter(None, map(manifest.find, paths)):
+        for node in top.walk():
+            for name, child in node.children.items():
+                if child.key is None or child.key in read:
+                    continue
+                if not (ignore_drift and drift.row(name, node.children, in_group=False)):
+                    unread[child.key] = None
+    if unread:
+        warn(
+            f"The checkpoint has {count(len(unread), 'key')} that no rank's template names, so "
+            f"the load leaves out: {listing(list(unread))}. If that dict gains keys as the run "
+            "goes on, wrap it in torchckpt_compat.opaque().",
+            UnreadKeysWarning,
+        )

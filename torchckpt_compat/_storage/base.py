@@ -1,0 +1,143 @@
+"""What local paths and URLs have in common."""
+
+from __future__ import annotations
+
+import io
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Any, BinaryIO, NamedTuple
+
+
+class Status(NamedTuple):
+    kind: str  # "file", "folder" or "other"
+    size: int
+    modified: float  # Seconds since the epoch, or 0 if the file system does not say.
+    version: object  # Differs once the file was replaced or written to.
+
+
+class File(ABC):
+    """An open file. Reads name their position, so threads can share it."""
+
+    path: str
+    size: int
+    version: object = None  # As in `Status`, when the file was opened.
+    is_remote = False
+
+    @abstractmethod
+    def read(self, start: int, size: int) -> bytes:
+        """Returns fewer bytes only at the end of the file."""
+
+    def read_into(self, start: int, buffer: memoryview) -> int:
+        data = self.read(start, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def has_changed(self) -> bool:
+        """Whether reads may now give other bytes than when it was opened."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Releases what the file holds, if anything."""
+
+
+class MemoryFile(File):
+    """Bytes that were read already, under the name of the file that they came from."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        self.path, self.size, self._data = path, len(data), data
+
+    def read(self, start: int, size: int) -> bytes:
+        return self._data[start : start + size]
+
+
+class FileSlice(io.RawIOBase):
+    """A range of a file, as a stream for code that needs one."""
+
+    def __init__(self, file: File, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._position = file, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
+        size = self._file.read_into(self._start + self._position, view) if len(view) else 0
+        self._position += size
+        return size
+
+
+class Storage(ABC):
+    """One path, which may name a file, a folder or nothing. `storage / name` is a path in it."""
+
+    path: str  # As it is shown to the user.
+
+    @abstractmethod
+    def at(self, path: str) -> Storage:
+        """Another path on the same file system."""
+
+    @abstractmethod
+    def status(self) -> Status | None:
+        """None if nothing is there. It never answers from a cache of this process."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The entries of a folder."""
+
+    @abstractmethod
+    def open(self) -> File: ...
+
+    @abstractmethod
+    def create(self, sync: bool = True) -> AbstractContextManager[BinaryIO]:
+        """Opens a file for one pass of writes. With `sync`, it is durable once it is closed."""
+
+    @abstractmethod
+    def publish(self, data: bytes, draft_name: str) -> None:
+        """Replaces a small file in one step. A draft, if one is needed, stands beside it."""
+
+    @abstractmethod
+    def make_folder(self) -> None:
+        """Creates the folder and its parents, unless they exist."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Removes a file or an empty folder. It is no error if nothing is there."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Makes a file, or a folder's list of names, durable."""
+
+    @abstractmethod
+    def resolved(self) -> str:
+        """A spelling of the path that is the same however it was typed."""
+
+    def __truediv__(self, name: str) -> Storage:
+        return self.at(f"{self.path.rstrip('/')}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Storage:
+        head, slash, _ = self.path.rpartition("/")
+        return self.at(head or slash or ".")
+
+    @property
+    def kind(self) -> str | None:
+        status = self.status()
+        return status.kind if status else None
+
+    def read_all(self) -> tuple[bytes, object]:
+        """A small file's bytes, and the version that they belong to."""
+        file = self.open()
+        try:
+            return file.read(0, file.size), file.version
+        finally:
+            file.close()

@@ -1,0 +1,123 @@
+"""The inner parts of `torch.save` and `torch.load`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import io
+import os
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
+
+import torch
+
+from .tensors import contiguous_strides
+
+
+def safe_unpickler(file: Any, **options: Any) -> Any:
+    """The unpickler behind `weights_only=True`."""
+    return torch._weights_only_unpickler.Unpickler(file, **options)
+
+
+def allowed_globals() -> Container[str]:
+    """The names that `weights_only=True` allows before the user adds any."""
+    return torch._weights_only_unpickler._get_allowed_globals()
+
+
+def is_weights_only_forced() -> bool:
+    return os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
+
+
+def storage_dtype(class_name: str) -> Any:
+    """The dtype of a storage class such as `FloatStorage`. An untyped storage holds bytes."""
+    return torch.storage._storage_type_to_dtype_map().get(class_name, torch.uint8)
+
+
+def why_torch_refuses(archive: Any) -> str | None:
+    """Opens a zip stream as `torch.load` would, and returns the error if there is one."""
+    try:
+        torch._C.PyTorchFileReader(archive).get_all_records()
+    except (RuntimeError, UnicodeError) as error:
+        return str(error).partition(". ")[0]
+    return None
+
+
+@functools.cache
+def refuses_old_format() -> bool:
+    """Whether this torch's `weights_only=True` refuses every non-zip file, as 2.16 does."""
+    buffer = io.BytesIO()
+    torch.serialization.save(0, buffer, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except pickle.UnpicklingError:
+        return True
+    return False
+
+
+class Records(NamedTuple):
+    """Stands in for torch's zip reader, so that the caller decides which storages are read."""
+
+    has_record: Callable[[str], bool]
+    get_record: Callable[[str], bytes]
+    read_storage: Callable[[str], Any]  # Returns a tensor of bytes.
+
+    def get_storage_from_record(self, name: str, size: int, kind: object) -> Any:
+        return self.read_storage(name)
+
+    def serialization_id(self) -> str:
+        return ""
+
+
+def load_records(records: Records, pickle_module: Any, weights_only: bool) -> Any:
+    """What `torch.load` does once it has opened a zip file, with the tensors on the CPU."""
+    load, options = torch.serialization._load, {}
+    if "weights_only" in inspect.signature(load).parameters:
+        options["weights_only"] = weights_only
+    return load(records, "cpu", pickle_module, encoding="utf-8", **options)
+
+
+@functools.cache
+def can_pickle(dtype: Any) -> bool:
+    """Whether this torch can save a tensor of the dtype at all."""
+    newer = getattr(torch.storage, "_new_dtypes", set)()
+    return dtype in torch.storage._dtype_to_storage_type_map() or dtype in newer
+
+
+class _TensorPickler(pickle.Pickler):
+    storage_id: tuple[Any, ...]
+
+    def persistent_id(self, value: Any) -> Any:
+        return self.storage_id if value is self else None
+
+
+class _Reduced:
+    def __init__(self, *reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return self._reduced
+
+
+@functools.lru_cache(maxsize=4096)
+def tensor_pickle(dtype: Any, shape: tuple[int, ...]) -> bytes:
+    """The pickle that `torch.save` writes for a contiguous CPU tensor that fills its storage."""
+    rebuild, storage_class, more = _how_to_rebuild(dtype)
+    count = torch.Size(shape).numel() * (dtype.itemsize if more else 1)
+    buffer = io.BytesIO()
+    pickler = _TensorPickler(buffer, 2)
+    pickler.storage_id = ("storage", storage_class, "0", "cpu", count)
+    arguments = (pickler, 0, shape, contiguous_strides(shape), False, OrderedDict(), *more)
+    pickler.dump(_Reduced(rebuild, arguments))
+    pickler.clear_memo()  # It holds the pickler itself.
+    return buffer.getvalue()
+
+
+@functools.cache
+def _how_to_rebuild(dtype: Any) -> tuple[Any, type, tuple[Any, ...]]:
+    """Newer dtypes have no storage class, so their pickle counts bytes and names the dtype."""
+    name = torch.storage._dtype_to_storage_type_map().get(dtype)
+    if name is None:
+        return torch._utils._rebuild_tensor_v3, torch.UntypedStorage, (dtype,)
+    return torch._utils._rebuild_tensor_v2, getattr(torch, name), ()

@@ -1,0 +1,250 @@
+"""Reads stored tensors into live ones, and checks their bytes in the same pass."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._storage.base import File
+from .._storage.damage import Damage, DamageError
+from .._torch.tensors import Piece, is_ordinary, span
+from . import staging
+from .checksum import crc32, joined
+from .stored import Blob, StoredTensor
+from .workers import Workers
+
+Progress = Callable[[int], None]  # Is told of each run of bytes that was read.
+
+TRANSFER_SIZE = 4 << 20  # The most that one thread takes at a time.
+_CACHED = 1 << 20  # Bytes are checked in pieces that are still in the processor's cache.
+_WORTH_A_THREAD = 128 << 10
+_SHORTEST_RUN = 512  # Below this many bytes, skipping a gap is slower than reading it.
+_MAX_PENDING = 256  # Blobs whose transfers may be under way.
+
+
+class Transfer(NamedTuple):
+    """One range of a file, and the memory that it goes to."""
+
+    file: File
+    start: int
+    size: int
+    address: int | None  # None if the bytes are only checked.
+    owner: Any = None  # Keeps that memory alive.
+
+    def run(self, checked: bool) -> int | None:
+        """Returns the checksum of the bytes, or None if the file ends before them."""
+        step = _CACHED if checked and not self.file.is_remote else self.size or 1
+        if self.address is None:
+            memory = memoryview(bytearray(min(step, self.size)))
+        else:
+            memory = staging.memory_at(self.address, self.size)
+        crc = 0
+        for done in range(0, self.size, step):
+            at = 0 if self.address is None else done
+            part = memory[at : at + min(step, self.size - done)]
+            if self.file.read_into(self.start + done, part) != len(part):
+                return None
+            crc = crc32(part, crc) if checked else 0
+        return crc
+
+
+class _Started(NamedTuple):
+    start: int
+    size: int
+    result: Callable[[], int | None]
+
+
+class _Buffer:
+    """A staging buffer, with the copies that wait for their bytes to arrive in it."""
+
+    def __init__(self) -> None:
+        self.memory: Any = None
+        self.used = 0
+        self.copies: list[tuple[Any, Any, list[_Started]]] = []
+
+    def drain(self) -> None:
+        for target, source, transfers in self.copies:
+            if None not in [transfer.result() for transfer in transfers]:
+                target.copy_(source)
+        self.used, self.copies = 0, []
+
+
+class Reading:
+    """One pass over some blobs. Leaving the `with` block waits for it, and raises any damage."""
+
+    def __init__(
+        self,
+        *,
+        checked: bool,
+        only_check: bool = False,
+        pinned: bool = False,
+        progress: Progress = lambda size: None,
+        on_damage: Callable[[Damage], None] | None = None,
+    ) -> None:
+        """With `only_check`, no tensor is written to. `pinned` is for copies to a GPU."""
+        self.checked, self.only_check = checked, only_check
+        self.unchecked = 0  # Blobs that were passed without a checksum.
+        self._pinned, self._progress, self._on_damage = pinned, progress, on_damage
+        self._workers = Workers()
+        self._addresses: set[int] = set()
+        self._pending: deque[tuple[Blob, list[_Started]]] = deque()
+        self._buffers = deque([_Buffer(), _Buffer()])  # One is filled while the other is copied.
+
+    def __enter__(self) -> Reading:
+        return self
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        try:
+            if kind is None:
+                self.wait()
+        finally:
+            self._workers.close()
+
+    def add(self, blob: Blob, wanted: Sequence[tuple[StoredTensor, Piece]] = ()) -> None:
+        """Starts to fill each piece from the box at its corner in the stored tensor."""
+        checked = self.checked and blob.crc is not None
+        self.unchecked += not checked
+        file, base = blob.locate()
+        started: list[_Started] = []
+        for stored, piece in () if self.only_check else wanted:
+            started += self._fill(file, base, stored, piece, checked)
+        if checked:
+            started = self._covering(started, file, base, base + blob.size)
+        if blob.size < _WORTH_A_THREAD:  # Its transfers have run already.
+            return self._finish(blob, started)
+        self._pending.append((blob, started))
+        if len(self._pending) > _MAX_PENDING:
+            self._finish(*self._pending.popleft())
+
+    def bytes_of(self, blob: Blob) -> Any:
+        """A new tensor that holds the blob's bytes once the reading is done."""
+        data = torch.empty(blob.size, dtype=torch.uint8, device="cpu")
+        whole = StoredTensor(blob, torch.uint8, (blob.size,), (1,))
+        self.add(blob, [(whole, Piece((0,), data))])
+        return data
+
+    def wait(self) -> None:
+        for buffer in reversed(self._buffers):
+            buffer.drain()
+        while self._pending:
+            self._finish(*self._pending.popleft())
+
+    def report(self, damage: Damage) -> None:
+        if self._on_damage is None:
+            raise DamageError(damage)
+        self._on_damage(damage)
+
+    def _fill(
+        self, file: File, base: int, stored: StoredTensor, piece: Piece, checked: bool
+    ) -> list[_Started]:
+        target, width, strides = piece.tensor, stored.dtype.itemsize, stored.strides
+        if not target.numel():
+            return []
+        first = stored.offset + sum([at * stride for at, stride in zip(piece.corner, strides)])
+        start = base + first * width
+        if _has_same_layout(target, stored):
+            torch.autograd.graph.increment_version(target)  # As an in-place copy would.
+            size = target.numel() * width
+            if target.data_ptr() in self._addresses:  # Tied tensors must not be written at once.
+                self.wait()
+            self._addresses.add(target.data_ptr())
+            return self._start(Transfer(file, start, size, target.data_ptr(), target), checked)
+        started = []
+        for offset, slab in staging.slabs(target, strides, width):
+            size = span(slab.shape, strides) * width
+            buffer, memory = self._reserve(size, target.is_cuda)
+            whole = Transfer(file, start + offset, size, memory.data_ptr(), memory)
+            runs = None if checked or file.is_remote else _runs(slab.shape, strides, width)
+            own = self._start(whole, checked) if runs is None else self._start_runs(whole, runs)
+            source = memory.view(stored.dtype).as_strided(slab.shape, strides)
+            buffer.copies.append((slab, source, own))
+            started += own
+        return started
+
+    def _reserve(self, size: int, is_for_gpu: bool) -> tuple[_Buffer, Any]:
+        if self._buffers[0].used + size > staging.BUFFER_SIZE:
+            self._buffers.rotate()
+            self._buffers[0].drain()
+        buffer = self._buffers[0]
+        if buffer.memory is None:
+            buffer.memory = staging.new_buffer(self._pinned and is_for_gpu)
+        start, buffer.used = buffer.used, buffer.used + size + -size % 64
+        return buffer, buffer.memory[start : start + size]
+
+    def _start(self, whole: Transfer, checked: bool) -> list[_Started]:
+        file, start, size, address, owner = whole
+        if size < _WORTH_A_THREAD:
+            crc = whole.run(checked)
+            return [_Started(start, size, lambda: crc)]
+        started = []
+        for done in range(0, size, TRANSFER_SIZE):
+            at = None if address is None else address + done
+            part = Transfer(file, start + done, min(TRANSFER_SIZE, size - done), at, owner)
+            result = self._workers.start(part.run, checked, is_remote=file.is_remote)
+            started.append(_Started(part.start, part.size, result))
+        return started
+
+    def _start_runs(self, whole: Transfer, runs: Iterator[tuple[int, int]]) -> list[_Started]:
+        """Reads only some runs of a range, each to its own place in the range's memory."""
+        memory = staging.memory_at(whole.address or 0, whole.size)
+        is_whole = all(
+            whole.file.read_into(whole.start + at, memory[at : at + size]) == size
+            for at, size in runs
+        )
+        return [_Started(whole.start, whole.size, lambda: 0 if is_whole else None)]
+
+    def _covering(self, started: list[_Started], file: File, at: int, end: int) -> list[_Started]:
+        """Adds transfers for the bytes that nobody wants, because a checksum needs them all."""
+        covering = []
+        for transfer in [*sorted(started, key=lambda own: own.start), _Started(end, 0, lambda: 0)]:
+            if transfer.start > at:
+                covering += self._start(Transfer(file, at, transfer.start - at, None), True)
+            if transfer.start >= at:
+                at = transfer.start + transfer.size
+            covering.append(transfer)
+        return covering
+
+    def _finish(self, blob: Blob, started: list[_Started]) -> None:
+        total, at = 0, 0
+        for start, size, result in started:
+            crc = result()
+            if crc is None:
+                return self.report(blob.damage("the file is cut short"))
+            if start >= at:  # Else it overlaps a transfer that was counted.
+                total, at = joined(total, crc, size), start + size
+                self._progress(size)
+        if self.checked and blob.crc is not None and total != blob.crc:
+            self.report(blob.wrong_checksum())
+
+
+def _has_same_layout(target: Any, stored: StoredTensor) -> bool:
+    """Whether the stored box is one run of bytes that can go straight into the target's memory."""
+    if target.dtype != stored.dtype or not target.is_cpu or not is_ordinary(target):
+        return False
+    if target.is_inference():
+        return False
+    axes = sorted(zip(target.stride(), stored.strides, target.shape))
+    run = 1
+    for own, saved, size in axes:
+        if size != 1 and not own == saved == run:
+            return False
+        run *= size
+    return True
+
+
+def _runs(
+    shape: Sequence[int], strides: Sequence[int], width: int
+) -> Iterator[tuple[int, int]] | None:
+    """The byte ranges that a box covers. None if it has no gaps that are worth skipping."""
+    axes = sorted((axis for axis in zip(strides, shape) if axis[1] != 1), reverse=True)
+    run = 1
+    while axes and axes[-1][0] == run:
+        run *= axes.pop()[1]
+    if not axes or run * width < _SHORTEST_RUN or axes[-1][0] < run:
+        return None
+    steps = [range(0, stride * size * width, stride * width) for stride, size in axes]
+    return ((sum(offsets), run * width) for offsets in itertools.product(*steps))

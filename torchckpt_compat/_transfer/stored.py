@@ -1,0 +1,68 @@
+"""Bytes and tensors that are still in a file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._storage.base import File
+from .._storage.damage import Damage
+from .._torch.tensors import span
+from .._tree.rules import OnDisk
+
+
+class Blob:
+    """A run of bytes in a file, with its CRC-32 if the format has one."""
+
+    __slots__ = ("crc", "file", "key", "name", "size", "start")
+
+    def __init__(self, file: File, name: str, start: int, size: int, crc: int | None) -> None:
+        self.file, self.name, self.start, self.size, self.crc = file, name, start, size, crc
+        self.key: str | None = None  # The saved key to name if the bytes are damaged.
+
+    def locate(self) -> tuple[File, int]:
+        """Where the bytes can be read. A subclass may need a read to find that out."""
+        return self.file, self.start
+
+    def damage(self, problem: str) -> Damage:
+        return Damage(self.file.path, self.key, problem)
+
+    def wrong_checksum(self) -> Damage:
+        return self.damage(f"the record {self.name} differs from its checksum")
+
+
+@dataclass(eq=False)
+class StoredTensor(OnDisk):
+    """A strided view of a blob, as a tensor is of its storage."""
+
+    blob: Blob
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    requires_grad: bool = False
+    is_parameter: bool = False
+
+    def checked(self) -> StoredTensor:
+        """Refuses numbers from a file that would reach outside the blob."""
+        numbers = (*self.shape, *self.strides, self.offset)
+        is_whole = all(type(number) is int and 0 <= number < 1 << 63 for number in numbers)
+        if len(self.shape) != len(self.strides) or not is_whole:
+            raise ValueError("a tensor has an impossible shape")
+        length = span(self.shape, self.strides)
+        if length and (self.offset + length) * self.dtype.itemsize > self.blob.size:
+            raise ValueError("a tensor is larger than its storage")
+        return self
+
+    def __setstate__(self, state: object) -> None:
+        raise ValueError("a tensor is given a state")  # A pickle could undo `checked` that way.
+
+    def view_of(self, data: Any) -> Any:
+        """The real tensor, given a tensor that holds the blob's bytes."""
+        tensor = torch.empty(0, dtype=self.dtype, device="cpu")
+        tensor.set_(data.untyped_storage(), self.offset, self.shape, self.strides)
+        if self.is_parameter:
+            return torch.nn.Parameter(tensor, self.requires_grad)
+        return tensor.requires_grad_(self.requires_grad)

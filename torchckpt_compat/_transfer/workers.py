@@ -1,0 +1,57 @@
+"""The threads of one save or load. The ranks on a node share one allowance."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+THREADS_PER_NODE = 16
+_RANKS_ON_NODE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_USUAL_RANKS_ON_NODE = 8
+T = TypeVar("T")
+
+
+def thread_count(is_remote: bool) -> int:
+    """Threads that wait for a network need no core of their own."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    allowance = THREADS_PER_NODE if is_remote else min(THREADS_PER_NODE, os.cpu_count() or 1)
+    own = allowance // _ranks_on_node()
+    return max(1, own if is_remote else min(own, cores or 1))
+
+
+class Workers:
+    """Starts its threads only once there is work for them."""
+
+    def __init__(self) -> None:
+        self._pool: ThreadPoolExecutor | None = None
+
+    def start(self, work: Callable[..., T], *args: Any, is_remote: bool = False) -> Callable[[], T]:
+        """Returns a function that waits for the result."""
+        # No thread can start while Python shuts down, and a last save may run just then.
+        with contextlib.suppress(RuntimeError):
+            if self._pool is None:
+                self._pool = ThreadPoolExecutor(thread_count(is_remote), "torchckpt_compat")
+            return self._pool.submit(work, *args).result
+        result = work(*args)
+        return lambda: result
+
+    def close(self) -> None:
+        """Waits for running work, which holds the addresses of the caller's tensors."""
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+            self._pool = None
+
+
+def _ranks_on_node() -> int:
+    for name in _RANKS_ON_NODE:
+        if os.environ.get(name, "").isdecimal():
+            return max(1, int(os.environ[name]))
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized():
+        return min(distributed.get_world_size(), _USUAL_RANKS_ON_NODE)
+    return 1
