@@ -1,13 +1,15 @@
 import functools
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import torchckpt_compat as compat
 
-from helpers import unpack
+from helpers import LOOPBACK, unpack
 from ranks import Ranks
 
+os.environ.update(LOOPBACK)
 settings.register_profile(
     "seeded",
     derandomize=True,

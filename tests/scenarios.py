@@ -158,8 +158,8 @@ def _is_stateful(value):
     return hasattr(value, "load_state_dict")
 
 
-def save(state, folder, **options):
-    writer = dcp.FileSystemWriter(folder)
+def save(state, folder, writer=None, writer_options=(), **options):
+    writer = writer or dcp.FileSystemWriter(folder, **dict(writer_options))
     if hasattr(dcp, "save"):
         dcp.save(state, storage_writer=writer, **_no_dist(dcp.save), **options)
     else:  # Torch 2.1.

@@ -291,7 +291,7 @@ def test_diff_compares_objects_when_trusted(cli):
         (["convert", "a.pt", "x.onnx"], "--to"),
         (["convert", "a.pt", "x.safetensors"], "m is of type dict"),
         (["convert", "a.pt", "x.pt", "--select", "model"], "top-level keys: m"),
-        (["convert", "a.pt", "s3://b/x.pt"], "URL"),
+        (["convert", "a.pt", "nosuchstore://b/x.pt"], "URL"),
         (["inspect", "gone"], "gone: No such checkpoint"),
         (["verify", "."], "parent folder"),
         (["diff", "a.pt", "b.pt"], "is empty"),

@@ -19,7 +19,7 @@ from torchckpt_compat._engine.patch import Patch, Releases
 from helpers import TORCH, python
 from scenarios import load, save
 
-OPT_IN = {"portable_save", "atomic_save", "direct_read"}
+OPT_IN = {"portable_save", "atomic_save", "cuda_transfer"}
 
 
 def protocol():
@@ -57,7 +57,7 @@ def test_off_means_gone():
     compat.install(*compat.status())
     assert len(proxies_in_torch()) > 8
     compat.uninstall()
-    assert proxies_in_torch() == []
+    assert [proxy.__wrapped__ for proxy in proxies_in_torch()] == []
     assert torch.save is torch.serialization.save
     assert protocol() == 2
 

@@ -119,11 +119,11 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch):
         assert same(fetch(typed), {"w": ONE})
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/x.pt", Path("gs://bucket/x"), "memory://x"])
-def test_a_url_is_a_clear_error(url, tmp_path, monkeypatch):
+@pytest.mark.parametrize("url", [Path("gs://bucket/x"), "nosuchstore://x"])
+def test_a_url_that_cannot_be_opened_is_a_clear_error(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for call in (lambda: store({"w": ONE}, url), lambda: fetch(url)):
-        with pytest.raises(ValueError, match="is a URL"):
+        with pytest.raises(ValueError, match="URL"):
             call()
     assert os.listdir() == []
 
@@ -176,14 +176,13 @@ def test_safetensors_names_the_value_that_does_not_fit(tmp_path, value):
 
 
 @pytest.mark.tooling
-def test_only_writing_safetensors_needs_the_extra(tmp_path):
+def test_safetensors_needs_neither_its_library_nor_numpy(tmp_path):
     path = store({"w": ONE}, tmp_path / "x", save_format="safetensors")
     python(f"""
-        import sys, pytest, torchckpt_compat as compat
+        import sys, torchckpt_compat as compat
         sys.modules["safetensors"] = sys.modules["numpy"] = None
         state = compat.load_state_dict_from_disk({path!r})
-        with pytest.raises(ImportError, match="torchckpt-compat.safetensors"):
-            compat.save_state_dict_to_disk(state, {path!r}, True, "safetensors")
+        compat.save_state_dict_to_disk(state, {path!r}, True, "safetensors")
         assert compat.status()["atomic_save"].state == "off"
         assert all(patch.state != "failed" for patch in compat.status().values())
     """)

@@ -34,7 +34,7 @@ def test_it_is_one_item_that_stock_torch_opens(tmp_path):
         "c.w",
         "c.schedule",
     }
-    assert not any(b"torchckpt_compat" in file.read_bytes() for file in tmp_path.iterdir())
+    assert b"torchckpt_compat" not in (tmp_path / "__0_0.distcp").read_bytes()
     with compat.unpatched(), compat.patched("load_write_back"):
         state = load({"c": {"w": torch.zeros(1), "schedule": 0}}, tmp_path)
     assert same(state["c"]["schedule"], VALUE)

@@ -96,6 +96,7 @@ def test_parameters_that_are_named_like_numbers_keep_their_names(tmp_path):
 
 
 @FLATTENS
+@compat.unpatched("recorded_save")
 def test_a_key_type_that_cannot_be_known_is_not_guessed_in_silence(tmp_path):
     with pytest.warns(compat.CompatWarning, match="seen look like numbers"):
         assert load({"seen": {}}, save({"seen": {0: 5}}, tmp_path)) == {"seen": {"0": 5}}

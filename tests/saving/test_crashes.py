@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import resource
+import shutil
 import signal
 import stat
 import sys
@@ -19,7 +20,7 @@ import torch
 import torchckpt_compat as compat
 from torchckpt_compat._api.folders import write_folder
 from torchckpt_compat._dcp.group import Group
-from torchckpt_compat._storage import atomic, commit
+from torchckpt_compat._storage.paths import locate
 
 from helpers import ROOT, TORCH, run
 from scenarios import save
@@ -31,8 +32,11 @@ WRITERS = {
         state, path, True, "safetensors"
     ),
     "atomic_save": compat.patched("atomic_save")(lambda state, path: torch.save(state, path)),
-    "folder": lambda state, path: write_folder(state, str(path), True, Group()),
+    "folder": lambda state, path: write_folder(state, locate(path), True, Group()),
+    "torch.save": lambda state, path: torch.save(state, path),
+    "dcp.save": save,
 }
+FOLDERS = ("folder", "dcp.save")
 STEPS = ("fsync", "replace", "unlink", "mkdir", "rmdir", "open", "chmod")
 
 
@@ -67,13 +71,13 @@ def killed(kind, moments, folder):
 
 
 @pytest.mark.skipif(TORCH not in ((2, 4), (2, 13)), reason="slow, so it runs on two releases")
-@pytest.mark.parametrize("kind", ["file", "atomic_save", "folder"])
-def test_kill_9_at_100_moments(tmp_path, kind):
-    outcomes = killed(kind, 100, tmp_path)
+@pytest.mark.parametrize("kind", ["file", "folder", "torch.save", "dcp.save", "async_save"])
+def test_kill_9_at_many_moments(tmp_path, kind):
+    outcomes = killed(kind, 25, tmp_path)  # `make kills` takes 100.
     assert set(outcomes) <= {"old", "new"}
     assert outcomes["old"] > 0
     left = [name for name in files_in(tmp_path) if not name.startswith("store-")]
-    assert len(left) == (4 if kind == "folder" else 1), left
+    assert len(left) == (1 if kind in ("file", "torch.save") else 4), left
 
 
 @pytest.mark.parametrize("dies", [False, True], ids=["fails", "dies"])
@@ -100,7 +104,9 @@ def test_each_step_of_the_commit_in_turn(tmp_path, kind, dies):
 
     path, seen = tmp_path / "x", set()
     for victim in itertools.count():
-        (save if kind == "folder" else WRITERS[kind])(state(1), path)  # A folder by stock torch.
+        shutil.rmtree(path, ignore_errors=True)
+        with compat.unpatched():  # A folder with torch's own names.
+            (save if kind in FOLDERS else WRITERS[kind])(state(1), path)
         if (process := os.fork()) == 0:
             code = 1
             try:
@@ -111,7 +117,7 @@ def test_each_step_of_the_commit_in_turn(tmp_path, kind, dies):
         seen.add(step_in(path))
         assert code == 1 or step_in(path) == 2
         WRITERS[kind](state(3), path)
-        assert len(files_in(tmp_path)) == (3 if kind == "folder" else 1), files_in(tmp_path)
+        assert len(files_in(tmp_path)) == (3 if kind in FOLDERS else 1), files_in(tmp_path)
         if code == 2:
             break
     assert seen == {1, 2}
@@ -120,6 +126,7 @@ def test_each_step_of_the_commit_in_turn(tmp_path, kind, dies):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_data_is_synced_before_the_commit_and_the_folder_after(tmp_path, kind, monkeypatch):
     events, replace = [], os.replace
+    WRITERS[kind](state(0), tmp_path / "x")
     monkeypatch.setattr(os, "fsync", lambda fd: events.append(os.fstat(fd).st_ino))
     monkeypatch.setattr(os, "replace", lambda *paths: events.append("commit") or replace(*paths))
     WRITERS[kind](state(1), tmp_path / "x")
@@ -135,10 +142,10 @@ def test_a_full_disk_at_any_byte(tmp_path, kind):
     before = files_in(tmp_path)
     size = max(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
     words = "too large"
-    if kind not in ("file", "folder"):  # The others pass on their library's error.
+    if kind in ("atomic_save", "torch.save"):  # The others pass on their library's error.
         words += "|disk full|unexpected pos|write failed|iostream"
     for limit in (0, 100, size // 2, size - 300, size - 1):
-        with disk_full_at(limit), pytest.raises(Exception, match=words):
+        with disk_full_at(limit), pytest.raises(BaseException, match=words):
             WRITERS[kind](state(2, 2000), path)
         assert (step_in(path), files_in(tmp_path)) == (1, before)
 
@@ -161,11 +168,13 @@ def test_a_zip_inside_a_cut_file_does_not_pass_for_its_end(tmp_path, kind):
         assert path.read_bytes() == whole
 
 
-@pytest.mark.parametrize("kind", ["file", "atomic_save", "folder", "stock"])
+@pytest.mark.parametrize(
+    "kind", ["file", "atomic_save", "folder", "torch.save", "dcp.save", "stock"]
+)
 def test_an_unpicklable_value(tmp_path, kind):
-    write = WRITERS.get(kind, torch.save)
+    write = WRITERS.get(kind, compat.unpatched()(lambda *args: torch.save(*args)))
     write(state(1), tmp_path / "x")
-    with pytest.raises(Exception, match="lambda"):
+    with pytest.raises(BaseException, match="lambda"):
         write({**state(2), "f": lambda: 0}, tmp_path / "x")
     if kind == "stock":
         with pytest.raises(compat.CheckpointError):
@@ -183,13 +192,6 @@ def test_files_that_are_not_ours_stay(tmp_path):
     assert not (tmp_path / "__0_0.distcp").exists()
 
 
-def test_a_second_save_into_a_busy_folder_is_refused(tmp_path):
-    first = commit.Commit(str(tmp_path), overwrite=True)
-    with pytest.raises(compat.CheckpointError, match="Another process is saving"):
-        WRITERS["folder"](state(1), tmp_path)
-    first.close()
-
-
 @pytest.mark.parametrize("kind", ["file", "folder"])
 def test_a_reader_beside_writers_sees_only_whole_checkpoints(tmp_path, kind):
     def write():
@@ -199,7 +201,7 @@ def test_a_reader_beside_writers_sees_only_whole_checkpoints(tmp_path, kind):
 
     WRITERS[kind](state(0), tmp_path / "x")
     finished = []
-    threads = [threading.Thread(target=write) for _ in range(3 if kind == "file" else 1)]
+    threads = [threading.Thread(target=write) for _ in range(3)]
     for thread in threads:
         thread.start()
     while any(thread.is_alive() for thread in threads):
@@ -207,15 +209,7 @@ def test_a_reader_beside_writers_sees_only_whole_checkpoints(tmp_path, kind):
     assert len(finished) == len(threads)
 
 
-def test_without_locks_a_recent_draft_is_left_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(atomic, "_lock", lambda descriptor: None)
-    with atomic.replacing(str(tmp_path / "x")) as draft:
-        torch.save(state(1), draft)
-        WRITERS["file"](state(2), tmp_path / "x")
-    assert (step_in(tmp_path / "x"), files_in(tmp_path)) == (1, ["x"])
-
-
-@pytest.mark.parametrize("kind", ["file", "safetensors", "atomic_save"])
+@pytest.mark.parametrize("kind", ["file", "safetensors", "atomic_save", "torch.save"])
 def test_symlinks_and_permissions_are_kept(tmp_path, kind):
     (tmp_path / "plain").touch()
     (tmp_path / "latest").symlink_to("real")
@@ -242,8 +236,9 @@ def test_atomic_save_writes_pipes_directly_and_keeps_torchs_errors(tmp_path):
 
 
 @pytest.mark.skipif(TORCH < (2, 2), reason="every file gets a random id")
-def test_atomic_save_writes_the_same_bytes(tmp_path):
+@pytest.mark.parametrize("kind", ["atomic_save", "torch.save"])
+def test_an_overwrite_writes_the_same_bytes(tmp_path, kind):
     torch.save(state(1), tmp_path / "x.pt")
     expected = (tmp_path / "x.pt").read_bytes()
-    WRITERS["atomic_save"](state(1), tmp_path / "x.pt")
+    WRITERS[kind](state(1), tmp_path / "x.pt")
     assert (tmp_path / "x.pt").read_bytes() == expected

@@ -107,7 +107,7 @@ def test_resharding_reads_only_the_ranks_bytes(two_ranks, tmp_path, saved_axis, 
     def task(rank):
         save({"w": BIG if saved_axis is None else shard(BIG, saved_axis)}, tmp_path)
         state, sizes, readinto = {"w": shard(BIG * 0, axis)}, [], LocalFile.read_into
-        with compat.patched("direct_read"), pytest.MonkeyPatch.context() as patch:
+        with compat.unpatched("checked_load"), pytest.MonkeyPatch.context() as patch:
             patch.setattr(
                 LocalFile, "read_into", lambda *args: sizes.append(readinto(*args)) or sizes[-1]
             )

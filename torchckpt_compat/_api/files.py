@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
-import os
-import re
-import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from .._formats.safetensors_file import DTYPES
-from .._storage import atomic
+from .._formats.safetensors_file import DTYPES, write_safetensors
+from .._storage import file_commit
+from .._storage.base import Storage
+from .._storage.commit import refuse_read_only
 from .._storage.paths import is_part_of_folder
-from .._storage.write_errors import checking, plain_os_errors
 from .._text import show
-from .._torch.tensors import plain_values
 from .._tree.opaque import without_opaque
 
-# What torch's own writer takes. It is a tenth faster than a file object for many small tensors.
-_PLAIN_NAME = re.compile(r"[^.\\][^\\]*")
 
-
-def check_destination(path: str, overwrite: bool) -> None:
-    if os.path.isdir(path):
+def check_destination(target: Storage, overwrite: bool) -> None:
+    kind, path = target.kind, target.path
+    if kind == "folder":
         code = errno.EISDIR if overwrite else errno.EEXIST
         raise OSError(code, "A folder already exists where this state would be one file", path)
     if is_part_of_folder(path):
@@ -32,61 +28,44 @@ def check_destination(path: str, overwrite: bool) -> None:
             f"{show(path, 1000)} is named like a part of a DCP folder, and would be read as one. "
             "Choose another name."
         )
-    if os.path.exists(path) and not overwrite:
-        raise atomic.already_exists(path)
-    if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
+    if kind is not None and not overwrite:
+        raise file_commit.already_exists(path)
+    if kind == "other":
         raise OSError(errno.EINVAL, "A device or a pipe cannot hold a checkpoint", path)
+    refuse_read_only([target])
 
 
-def write_file(state: Any, path: str, overwrite: bool, save_format: str) -> None:
-    check_destination(path, overwrite)
-    write = _torch_writer(state) if save_format == "pt" else _safetensors_writer(state)
-    atomic.make_folders(os.path.dirname(os.path.realpath(path)))
-    with atomic.replacing(path, overwrite) as draft, plain_os_errors():
-        write(draft)
+def write_file(state: Any, target: Storage, overwrite: bool, save_format: str) -> None:
+    check_destination(target, overwrite)
+    tensors = flat_tensors(state) if save_format == "safetensors" else None
+    target.at(target.resolved()).parent.make_folder()
+    with file_commit.replacing(target, overwrite) as draft, draft.create() as file:
+        if tensors is not None:
+            return write_safetensors(tensors, file)
+        with plain_os_errors():
+            torch.save(state, file)
 
 
-def _torch_writer(state: Any) -> Any:
-    def write(path: str) -> None:
-        with open(path, "ab") as file:
-            if not (path.isascii() and _PLAIN_NAME.fullmatch(os.path.basename(path))):
-                return torch.save(state, file)
-            try:
-                with checking(path):
-                    torch.save(state, path)
-            except (RuntimeError, OSError):
-                file.write(bytes(1 << 20))  # Torch hides the system's error, so meet it again.
-                raise
-
-    return write
-
-
-def _safetensors_writer(state: Any) -> Any:
+@contextlib.contextmanager
+def plain_os_errors() -> Iterator[None]:
+    """On a full disk, torch's zip writer buries the `OSError` under one about file positions."""
     try:
-        from safetensors.torch import save_file
-    except ImportError as error:
-        raise ImportError(
-            "Writing safetensors needs an extra: install torchckpt-compat[safetensors]."
-        ) from error
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def flat_tensors(state: Any) -> Mapping[str, Any]:
+    """The state, if safetensors can hold it."""
     state = without_opaque(state)
     if not isinstance(state, Mapping):
         raise ValueError(f"safetensors holds a flat dict of tensors, not a {type(state).__name__}.")
-    tensors, storages = {}, set()
     for key, value in state.items():
         if misfit := _misfit(key, value):
             raise ValueError(f"safetensors holds a flat dict of tensors, but {show(key)} {misfit}.")
-        tensor = plain_values(value)
-        storage = tensor.untyped_storage().data_ptr()
-        tensors[key] = tensor.clone() if storage in storages else tensor  # The format has no ties.
-        storages.add(storage)
-
-    def write(path: str) -> None:
-        with open(path, "wb") as file:
-            mode = os.fstat(file.fileno()).st_mode
-        save_file(tensors, path, metadata={"format": "pt"})
-        os.chmod(path, stat.S_IMODE(mode))  # Some releases leave a private temporary file's mode.
-
-    return write
+    return state
 
 
 def _misfit(key: object, value: Any) -> str | None:

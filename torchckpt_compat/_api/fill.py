@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._dcp.group import Group
+from .._engine import state
 from .._errors import CheckpointError
 from .._formats.checkpoint import Checkpoint, TrustLevel
 from .._plan import apply, explain, ranks
@@ -118,7 +119,7 @@ class Fill:
     def _read(self) -> None:
         assert self._checkpoint is not None
         self._is_touched = True
-        with Reading(checked=False) as reading:
+        with Reading(checked=False, pinned="cuda_transfer" in state.acting()) as reading:
             self._checkpoint.read_tensors(self._targets, reading)
         if self._checkpoint.has_changed():
             raise CheckpointChanged

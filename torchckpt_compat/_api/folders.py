@@ -1,124 +1,143 @@
-"""Writes a DCP folder on all ranks, with torch's planner and writer and our own commit."""
+"""Writes a DCP folder on all ranks, through `dcp.save` and the patches on it."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import os
-from collections.abc import Collection, Mapping
+import errno
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 
-from .._dcp.group import Group
+from .._dcp.group import Group, error_from
+from .._dcp.instance_hooks import Hook
+from .._engine import scopes
 from .._errors import CheckpointError
-from .._formats import record
-from .._storage import atomic
-from .._storage.commit import Commit
-from .._storage.write_errors import plain_os_errors
+from .._storage import commit
+from .._storage.base import Storage
+from .._storage.url import UrlStorage
 from .._text import cause, show
-from .._tree.rules import DCP
-from .._tree.tree import Tree
+from .._torch.dcp import new_writer, save_function
+from .files import plain_os_errors
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    def resolve_data(self, write_item: Any) -> Any:
-        try:
-            data = super().resolve_data(write_item)
-            if isinstance(data, torch.Tensor) and (data.is_meta or data.layout != torch.strided):
-                raise TypeError("DCP stores no sparse or meta tensor")
-            return data
-        except Exception as error:
-            key = show(write_item.index.fqn)
-            raise CheckpointError(f"{key} cannot be saved ({cause(error)}).") from error
+    is_agreed = True  # The ranks' values have been compared already.
 
-
-def write_folder(
-    state: Mapping[Any, Any],
-    path: str,
-    overwrite: bool,
-    group: Group,
-    differing: Collection[str] = (),
-) -> None:
-    """Of the values under the keys in `differing`, the lowest rank's is kept."""
-    save = _Save(state, os.path.realpath(path), overwrite, differing)
-    try:
-        plan = group.step(save.plan, save.combine)
-        group.step(lambda: save.write(plan), save.publish)
-    finally:
-        save.close()
-
-
-class _Save:
-    def __init__(self, state: Any, path: str, overwrite: bool, differing: Collection[str]) -> None:
-        self._state, self._path, self._overwrite = state, path, overwrite
+    def __init__(self, differing: Collection[str]) -> None:
+        super().__init__()
         self._differing = set(differing)
-        self._planner = _Planner()
-        self._commit: Commit | None = None
+        self.transform_object = Hook(_naming_the_key, super().transform_object)
 
-    def plan(self) -> tuple[Any, Any]:
-        containers = record.describe(Tree(self._state, DCP).root)
+    def create_local_plan(self) -> Any:
         # Torch 2.3 and earlier plan plain values only on a rank that it takes for the coordinator.
-        self._planner.set_up_planner(self._state, is_coordinator=True)
-        return self._planner.create_local_plan(), containers
+        self.is_coordinator = True
+        return super().create_local_plan()
 
-    def combine(self, results: list[tuple[Any, Any]]) -> list[Any]:
-        plans, self._metadata = self._planner.create_global_plan(
-            self._lowest_rank_wins([plan for plan, _ in results])
-        )
-        setattr(self._metadata, record.ATTRIBUTE, record.combined(own for _, own in results))
-        self._commit = Commit(self._path, self._overwrite)
-        plans = self._writer().prepare_global_plan(plans)
-        for plan in plans:
-            plan.storage_data.prefix += f"{self._commit.token}_"
-        return plans
-
-    def write(self, plan: Any) -> list[Any]:
-        plan = self._planner.finish_plan(plan)
-        if not plan.items:
-            return []
-        if not os.path.isdir(self._path):
-            raise CheckpointError(
-                f"This rank cannot see {show(self._path, 1000)}. Every rank must write to one "
-                "shared file system."
-            )
-        shard = os.path.join(self._path, f"{plan.storage_data.prefix}0.distcp")
-        with atomic.syncing(shard), plain_os_errors():
-            results = self._writer().write_data(plan, self._planner).wait()
-        # Up to 2.14, torch's own sync comes before its last flush.
-        for name in {result.storage_data.relative_path for result in results}:
-            atomic.sync(os.path.join(self._path, name))
-        return results
-
-    def publish(self, results: list[list[Any]]) -> None:
-        assert self._commit is not None
-        metadata, writer = self._metadata, self._writer()
-        metadata.storage_data = {r.index: r.storage_data for own in results for r in own}
-        if hasattr(writer, "storage_meta"):
-            # Without the path, which would tie the folder to this machine and this Python.
-            metadata.storage_meta = dataclasses.replace(writer.storage_meta(), checkpoint_id=None)
-        if hasattr(metadata, "version"):
-            metadata.version = dcp.filesystem.CURRENT_DCP_VERSION
-        self._commit.publish(metadata)
-        self.close()  # So that no rank returns before the folder is tidy.
-
-    def close(self) -> None:
-        commit, self._commit = self._commit, None
-        if commit is not None:
-            commit.close()
-
-    def _writer(self) -> Any:
-        return dcp.FileSystemWriter(self._path, sync_files=False)
-
-    def _lowest_rank_wins(self, plans: list[Any]) -> list[Any]:
-        """Torch would keep the value of whichever rank has the least to write."""
+    def create_global_plan(self, all_plans: list[Any]) -> Any:
+        """Of values that differ, torch would keep that of the rank with the least to write."""
         owners: dict[str, int] = {}
-        for rank, plan in enumerate(plans if self._differing else ()):
+        for rank, plan in enumerate(all_plans if self._differing else ()):
             items = [
                 item
                 for item in plan.items
                 if item.index.fqn not in self._differing
                 or owners.setdefault(item.index.fqn, rank) == rank
             ]
-            plans[rank] = dataclasses.replace(plan, items=items)
-        return plans
+            all_plans[rank] = dataclasses.replace(plan, items=items)
+        return super().create_global_plan(all_plans)
+
+
+def check_destination(folder: Storage, overwrite: bool) -> None:
+    kind = folder.kind
+    if kind not in (None, "folder"):
+        code = errno.ENOTDIR if overwrite else errno.EEXIST
+        raise OSError(code, "A file already exists where this state would be a folder", folder.path)
+    if kind and not overwrite:
+        commit.require_vacant(folder)
+
+
+def write_folder(
+    state: Mapping[Any, Any],
+    folder: Storage,
+    overwrite: bool,
+    group: Group,
+    differing: Collection[str] = (),
+) -> None:
+    """Of the values under the keys in `differing`, the lowest rank's is kept."""
+    is_new = group.step(first=lambda _: [_is_new(folder, overwrite)] + [False] * (group.size - 1))
+    planner = _Planner(differing)
+    try:
+        with scopes.freeze_for_thread(safe_overwrite=True, recorded_save=True):
+            save_function()(state, _writer(folder), group.process_group, 0, group.is_alone, planner)
+    except dcp.CheckpointException as failure:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.remove()
+        rank = group.rank if group.rank in failure.failures else min(failure.failures)
+        error = failure.failures[rank][0]
+        raise (error if rank == group.rank else error_from(rank, error)) from None
+    finally:
+        del planner.transform_object  # It refers to the planner, and would keep the state alive.
+
+
+def _is_new(folder: Storage, overwrite: bool) -> bool:
+    check_destination(folder, overwrite)
+    return folder.kind is None
+
+
+def _writer(folder: Storage) -> Any:
+    """Torch's own writer, without its warning about an overwrite or its note of the path."""
+    writer = new_writer(folder.files if isinstance(folder, UrlStorage) else None, folder.resolved())
+
+    def prepare_local_plan(plan: Any) -> Any:
+        folder.make_folder()
+        return plan
+
+    def write_data(write: Callable[..., Any], plan: Any, planner: Any) -> Any:
+        with plain_os_errors():
+            return write(plan, planner)
+
+    def finish(finish: Callable[..., Any], metadata: Any, results: list[list[Any]]) -> None:
+        _require_visible(folder, [result.storage_data for own in results for result in own])
+        finish(metadata, results)
+
+    writer.prepare_local_plan = Hook(prepare_local_plan)
+    writer.write_data = Hook(write_data, writer.write_data)
+    writer.finish = Hook(finish, writer.finish)
+    if hasattr(writer, "storage_meta"):
+        writer.storage_meta = Hook(dataclasses.replace, writer.storage_meta(), checkpoint_id=None)
+    return writer
+
+
+def _require_visible(folder: Storage, places: list[Any]) -> None:
+    ends: dict[str, int] = {}
+    for place in places:
+        name = place.relative_path
+        ends[name] = max(ends.get(name, 0), place.offset + place.length)
+    for name, end in ends.items():
+        size = -1
+        # Opening a file refreshes NFS's cached size.
+        with (
+            contextlib.suppress(FileNotFoundError),
+            contextlib.closing((folder / name).open()) as file,
+        ):
+            size = file.size
+        if size < end:
+            raise CheckpointError(
+                f"Rank 0 cannot see all of {show((folder / name).path, 1000)}. Every rank must "
+                "write to one shared file system. The save was not committed."
+            )
+
+
+def _naming_the_key(transform: Callable[..., Any], item: Any, value: Any) -> Any:
+    try:
+        if isinstance(value, torch.Tensor) and (value.is_meta or value.layout != torch.strided):
+            raise TypeError("DCP stores no sparse or meta tensor")
+        return transform(item, value)
+    except Exception as error:
+        raise CheckpointError(
+            f"{show(item.index.fqn)} cannot be saved ({cause(error)})."
+        ) from error

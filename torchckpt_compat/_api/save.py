@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from .._dcp import agreement
 from .._dcp.group import Group
 from .._engine import scopes
 from .._errors import warn
+from .._storage.base import Storage
 from .._storage.paths import locate, without_suffix
 from .._text import listing, show
 from .._torch.tensors import is_sharded
@@ -25,11 +27,14 @@ def save_state_dict_to_disk(
     save_format: str = "pt",
     *,
     process_group: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> str | None:
     """Saves sharded state as a DCP folder, and any other state as one file, written by rank 0.
 
     Every rank of the process group must call it. Whatever fails, the destination opens as wholly
     the old checkpoint or wholly the new one, and a failure on one rank raises on all.
+
+    The destination may be an fsspec URL, whose file system gets `storage_options`.
 
     Returns the path on the ranks that wrote, and None on the others.
     """
@@ -38,17 +43,21 @@ def save_state_dict_to_disk(
         return None
     objects = StateDicts()
     state: Any
-    path: str
+    target: Storage
 
     def prepare() -> agreement.Request:
-        nonlocal state, path
+        nonlocal state, target
         if save_format not in _FORMATS:
             raise ValueError(f"Unknown save_format {save_format!r}. Use 'pt' or 'safetensors'.")
-        path, state = locate(destination_file_path).path, objects.expanded(state_dict)
-        digests = agreement.digests(state) if group.size > 1 else {}
-        real, is_empty = os.path.realpath(path), not state
+        target, state = locate(destination_file_path, storage_options), objects.expanded(state_dict)
+        items = agreement.flat_items(state) if group.size > 1 else []
         return agreement.Request(
-            real, overwrite, save_format, objects.has_sharded, is_empty, digests
+            path=target.resolved(),
+            overwrite=overwrite,
+            save_format=save_format,
+            is_sharded=objects.has_sharded,
+            is_empty=not state,
+            digests=agreement.digests(items, sample=True),
         )
 
     def announce() -> None:
@@ -59,6 +68,7 @@ def save_state_dict_to_disk(
                 f"safetensors cannot hold the sharded tensors {listing(keys)}. "
                 "Gather them with portable() first, or use save_format='pt'."
             )
+        path = target.path
         if agreed.is_sharded and without_suffix(path) != path:
             warn(
                 f"Sharded state is saved as a folder, so the suffix of {show(path, 1000)} is "
@@ -67,7 +77,7 @@ def save_state_dict_to_disk(
         for message in agreed.warnings:
             warn(message)
 
-    # The pickle protocol follows the patches. Nothing else about this call does.
+    # The pickle protocol and the speed follow the patches. Nothing else about this call does.
     with scopes.freeze_for_thread(large_pickles=True, portable_save=False, atomic_save=False):
         agreed = group.step(prepare, lambda requests: [agreement.agree(requests)] * len(requests))
         if agreed.is_empty:
@@ -76,7 +86,8 @@ def save_state_dict_to_disk(
         if agreed.is_sharded:
             from .folders import write_folder  # Importing DCP takes seconds.
 
-            write_folder(state, without_suffix(path), overwrite, group, agreed.differing)
-            return without_suffix(path)
-        group.step(first=lambda _: write_file(state, path, overwrite, save_format))
-        return path if group.rank == 0 else None
+            folder = target.at(without_suffix(target.path))
+            write_folder(state, folder, overwrite, group, agreed.differing)
+            return folder.path
+        group.step(first=lambda _: write_file(state, target, overwrite, save_format))
+        return target.path if group.rank == 0 else None

@@ -17,6 +17,7 @@ from .._engine import scopes
 from .._errors import CheckpointError, CompatWarning, DamagedCheckpointError
 from .._text import cause, escape
 from .._version import __version__
+from .options import storage_options
 from .output import BAD_INPUT, FOUND, Result, emit, note
 
 _EXIT_CODES = "Exit codes: 0 all is well, 1 damage or differences were found, 2 bad input."
@@ -39,7 +40,10 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, text: str, *paths: str) -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=text, description=text, epilog=_EXIT_CODES)
         for path in paths:
-            own.add_argument(path.lower(), metavar=path, help="a file or a DCP folder")
+            own.add_argument(path.lower(), metavar=path, help="a file, a folder or a URL")
+        if paths:
+            text = "for the file system of a URL, as in '{\"anon\": true}'"
+            own.add_argument("--storage-options", metavar="JSON", type=storage_options, help=text)
         own.add_argument("--json", default=argparse.SUPPRESS, **as_json)  # type: ignore[arg-type]
         return own
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -14,18 +15,19 @@ from .._formats.checkpoint import TrustLevel
 from .._formats.detect import open_checkpoint
 from .._plan.whole import load_whole
 from .._portable.copier import PortableCopier
-from .._storage import commit
-from .._storage.paths import locate, without_suffix
+from .._storage.base import Storage
+from .._storage.paths import is_part_of_folder, without_suffix
+from .options import located
 from .output import FINE, Result, note, progress, size_text
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    destination = locate(arguments.destination).path
+    destination = located(arguments, arguments.destination)
     target = arguments.to or _format_of(arguments.destination, destination)
-    (commit if target == "dcp" else files).check_destination(destination, arguments.overwrite)
+    _writer(target).check_destination(destination, arguments.overwrite)
     trust = TrustLevel.ANY if arguments.trust else TrustLevel.PLAIN
-    with open_checkpoint(locate(arguments.source), trust) as source:
-        _refuse_the_source(source.path, destination)
+    with open_checkpoint(located(arguments, arguments.source), trust) as source:
+        _refuse_the_source(located(arguments, source.path), destination)
         # Writing DCP items or safetensors can copy every tensor once more.
         memory = source.size * (1 if target == "torch" else 2)
         note(f"this needs up to {size_text(memory)} of memory, besides torch itself")
@@ -37,13 +39,24 @@ def run(arguments: argparse.Namespace) -> Result:
     patches = {"pickle_protocol_5": False, "portable_save": False, "atomic_save": False}
     with scopes.freeze_for_thread(large_pickles=True, **patches):
         _write(state, destination, target, arguments.overwrite)
-    data = {"source": source.path, "destination": destination, "format": target, "memory": memory}
-    return Result(FINE, data, [f"Wrote {destination} ({target})"])
+    data = {
+        "source": source.path,
+        "destination": destination.path,
+        "format": target,
+        "memory": memory,
+    }
+    return Result(FINE, data, [f"Wrote {destination.path} ({target})"])
 
 
-def _format_of(typed: str, path: str) -> str:
+def _writer(target: str) -> Any:
+    """The module that writes a format. Importing DCP takes seconds, so that waits until here."""
+    return importlib.import_module(f"{files.__package__}.folders") if target == "dcp" else files
+
+
+def _format_of(typed: str, destination: Storage) -> str:
+    path = destination.path
     extension = os.path.splitext(path)[1].lower()
-    if typed.endswith(("/", os.sep)) or os.path.isdir(path):
+    if typed.endswith(("/", os.sep)) or destination.kind == "folder":
         return "dcp"
     if without_suffix(path) != path:
         return "safetensors" if extension == ".safetensors" else "torch"
@@ -52,15 +65,19 @@ def _format_of(typed: str, path: str) -> str:
     return "dcp"
 
 
-def _refuse_the_source(source: str, destination: str) -> None:
-    real_source, real = os.path.realpath(source), os.path.realpath(destination)
-    is_same = os.path.exists(destination) and os.path.samefile(source, destination)
-    is_part = os.path.dirname(real) == real_source and real.endswith((".distcp", ".metadata"))
-    if is_same or is_part:
-        raise ValueError(f"{destination} is the source, or a part of it. Name another destination.")
+def _refuse_the_source(source: Storage, destination: Storage) -> None:
+    real = destination.at(destination.resolved())
+    is_part = real.parent.path == source.resolved() and is_part_of_folder(real.path)
+    is_link = all(os.path.exists(own.path) for own in (source, real)) and os.path.samefile(
+        source.path, real.path
+    )
+    if real.path == source.resolved() or is_part or is_link:
+        raise ValueError(
+            f"{destination.path} is the source, or a part of it. Name another destination."
+        )
 
 
-def _write(state: Any, destination: str, target: str, overwrite: bool) -> None:
+def _write(state: Any, destination: Storage, target: str, overwrite: bool) -> None:
     if target != "dcp":
         try:
             files.write_file(state, destination, overwrite, "pt" if target == "torch" else target)
@@ -68,8 +85,6 @@ def _write(state: Any, destination: str, target: str, overwrite: bool) -> None:
             hint = " Pick a flat dict of tensors with --select." if target == "safetensors" else ""
             raise ValueError(f"{error}{hint}") from error
     elif isinstance(state, Mapping):
-        from .._api.folders import write_folder  # Importing DCP takes seconds.
-
-        write_folder(state, destination, overwrite, Group(alone=True))
+        _writer(target).write_folder(state, destination, overwrite, Group(alone=True))
     else:
         raise ValueError(f"A DCP folder holds a dict, and this is a {type(state).__name__}.")

@@ -16,7 +16,6 @@ from .._formats.detect import open_checkpoint
 from .._formats.manifest import Entry
 from .._plan.whole import outline, read_entries
 from .._storage.damage import refuse
-from .._storage.paths import locate
 from .._text import count, show
 from .._torch.tensors import is_dense
 from .._transfer.reading import Progress
@@ -24,6 +23,7 @@ from .._tree.fingerprint import fingerprint, flat_bits
 from .._tree.rules import is_tensor
 from .._tree.tree import Kind, Node, flat
 from .entries import ends, is_pickled, names_of, tree_of
+from .options import located
 from .output import FINE, FOUND, Result, progress, shortened, tensor_text
 
 _CHUNK = 1 << 20  # Elements that are compared at a time.
@@ -73,7 +73,9 @@ def run(arguments: argparse.Namespace) -> Result:
     with contextlib.ExitStack() as stack:
         sides = []
         for path in (arguments.a, arguments.b):
-            checkpoint = stack.enter_context(open_checkpoint(locate(path), trust, checked=False))
+            checkpoint = stack.enter_context(
+                open_checkpoint(located(arguments, path), trust, checked=False)
+            )
             refuse(checkpoint.damage(checksums=False))
             checkpoint.refine([""], None)
             sides.append(_Side(checkpoint, outline(checkpoint)))

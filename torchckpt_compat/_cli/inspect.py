@@ -16,12 +16,12 @@ from .._formats.detect import open_checkpoint
 from .._formats.skeleton import stand_in_name, unbuilt_parts
 from .._formats.torch_file import TorchFile
 from .._plan.whole import outline
-from .._storage.paths import locate
 from .._text import count, show
 from .._tree.rules import is_tensor
 from .._tree.tree import Node, flat
 from .entries import ends, is_pickled, names_of, tree_of
 from .findings import findings
+from .options import located
 from .origin import origin
 from .output import FINE, FOUND, Result, shortened, size_text, tensor_text
 
@@ -31,7 +31,7 @@ _LARGEST_OPENED = 1 << 16
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    with open_checkpoint(locate(arguments.path), TrustLevel.PLAIN) as checkpoint:
+    with open_checkpoint(located(arguments, arguments.path), TrustLevel.PLAIN) as checkpoint:
         top = tree_of(outline(checkpoint))
         entries = [_entry(checkpoint, node) for node in ends(top)]
         damage = list(checkpoint.damage(checksums=False))

@@ -9,14 +9,14 @@ from .._formats.checkpoint import TrustLevel
 from .._formats.detect import open_checkpoint
 from .._plan.whole import outline
 from .._storage.damage import Damage
-from .._storage.paths import locate
 from .._text import count
+from .options import located
 from .output import FINE, FOUND, Result, progress, shortened, size_text
 
 
 def run(arguments: argparse.Namespace) -> Result:
     try:
-        with open_checkpoint(locate(arguments.path), TrustLevel.PLAIN) as checkpoint:
+        with open_checkpoint(located(arguments, arguments.path), TrustLevel.PLAIN) as checkpoint:
             with progress("verifying", checkpoint.size) as advance:
                 found = list(checkpoint.damage(True, advance))
             if not found:

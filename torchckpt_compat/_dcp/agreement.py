@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from .._text import listing, show
-from .._torch.tensors import is_sharded
+from .._torch.tensors import is_dense, is_sharded
 from .._tree.fingerprint import fingerprint
 from .._tree.reachable import TooComplexError, check_size
 from .._tree.rules import DCP
@@ -32,10 +34,31 @@ class Agreement(NamedTuple):
     warnings: list[str]
 
 
-def digests(state: Mapping[Any, Any]) -> dict[str, bytes]:
-    """One for each flat key under which all ranks are expected to hold the same value."""
-    plain = ((key, value) for key, value in flat_items(state) if not is_sharded(value))
-    return {key: fingerprint(value, LARGEST_COMPARED_TENSOR)[:12] for key, value in plain}
+def digests(items: Iterable[tuple[str, Any]], sample: bool) -> dict[str, bytes]:
+    """One for each flat key under which all ranks are expected to hold the same value.
+
+    Without `sample`, large tensors and those on a GPU are left out.
+    """
+    found = {}
+    for key, value in items:
+        if is_sharded(value):
+            continue
+        if sample or not isinstance(value, torch.Tensor) or _is_cheap(value):
+            found[key] = fingerprint(value, LARGEST_COMPARED_TENSOR)[:12]
+    return found
+
+
+def differing(per_rank: Iterable[Mapping[str, bytes]]) -> list[str]:
+    seen: dict[str, bytes] = {}
+    pairs = (pair for own in per_rank for pair in own.items())
+    return list({key: None for key, digest in pairs if seen.setdefault(key, digest) != digest})
+
+
+def differing_message(keys: Sequence[str], whose: str) -> str:
+    return (
+        f"Ranks hold different values under {listing(keys)}, and {whose} is saved. "
+        "Give per-rank state a key for each rank."
+    )
 
 
 def flat_items(state: Mapping[Any, Any]) -> list[tuple[str, Any]]:
@@ -63,19 +86,17 @@ def agree(requests: list[Request]) -> Agreement:
             "Nothing is sharded, so rank 0 writes the file, but its state dict is empty while "
             "another rank's is not. Nothing was written."
         )
-    seen: dict[str, bytes] = {}
-    pairs = (pair for request in requests for pair in request.digests.items())
-    differing = list({key: None for key, digest in pairs if seen.setdefault(key, digest) != digest})
-    lost = [] if sharded else [key for key in seen if key not in requests[0].digests]
-    warnings = []
-    if differing:
-        warnings.append(
-            f"Ranks hold different values under {listing(differing)}, and only the lowest rank's "
-            "is saved. Give per-rank state a key for each rank."
-        )
+    keys = differing(request.digests for request in requests)
+    everyones = {key: None for request in requests for key in request.digests}
+    lost = [] if sharded else [key for key in everyones if key not in requests[0].digests]
+    warnings = [differing_message(keys, "only the lowest rank's")] if keys else []
     if lost:
         warnings.append(
             f"Nothing is sharded, so rank 0 writes the file, and it lacks {listing(lost)}. "
             "Gather that state on rank 0, or use dcp.save."
         )
-    return Agreement(sharded, empty, differing, warnings)
+    return Agreement(sharded, empty, keys, warnings)
+
+
+def _is_cheap(tensor: Any) -> bool:
+    return is_dense(tensor) and tensor.is_cpu and tensor.nbytes <= LARGEST_COMPARED_TENSOR

@@ -12,7 +12,7 @@ import torch
 from .._plan import apply
 from .._plan.plan import LoadPlan
 from .._tree.containers import ABSENT
-from .planner_hooks import PlannerHooks, overrides
+from .instance_hooks import InstanceHooks, overrides
 
 _SLOT = "_torchckpt_compat_item"
 Report = Callable[[str, list[str]], None]  # A rule's name, and the keys that it changed.
@@ -22,7 +22,7 @@ class Assembly:
     def __init__(self, planner: Any, plan: LoadPlan, dropped: set[str], report: Report) -> None:
         """Allocates the tensors that the template lacks, apart from the `dropped` keys."""
         self._planner, self._plan, self._report = planner, plan, report
-        self._hooks, self._lock = PlannerHooks(planner), threading.Lock()
+        self._hooks, self._lock = InstanceHooks(planner), threading.Lock()
         self._loaded = apply.allocate(plan, dropped)
         planner.state_dict.update((key, plan.reads[key]) for key in plan.fresh - dropped)
         self._pending: Counter[str] = Counter()  # Items that the plan waits for.

@@ -8,7 +8,8 @@ from typing import Any
 
 from .._errors import CheckpointError
 from .._formats.items import dense_tensor
-from .._formats.shards import Checksums, Shards
+from .._formats.shards import MissingShardError, Shards
+from .._formats.trailer import Checksums
 from .._storage.base import Storage
 from .._torch.tensors import Piece, is_ordinary
 from .._transfer.reading import Reading
@@ -18,31 +19,33 @@ from .._transfer.stored import StoredTensor
 def read_tensors(
     folder: Storage,
     places: Any,
-    checksums: Checksums,
-    requests: list[Any],
+    checksums: Checksums | None,
+    plan: Any,
     planner: Any,
-    reading: Reading,
-) -> list[Any]:
-    """Carries out the read items that torch would treat as plain copies. Returns the others."""
+    devices: set[str],
+) -> tuple[list[Any], list[Any]]:
+    """Carries out the read items that torch would treat as plain copies.
+
+    With `checksums`, even if empty, it checks what it reads. Returns the other read items, and
+    the tensors that it filled.
+    """
     wanted: dict[Any, list[tuple[Any, Piece]]] = defaultdict(list)
-    done: set[int] = set()
-    for request in requests:
-        if request.type.name == "TENSOR" and request.storage_index in places:
+    done: dict[int, Any] = {}
+    for request in plan.items:
+        if request.type.name == "TENSOR":
             target = planner.resolve_tensor(request)
-            if (
-                is_ordinary(target)
-                and not target.is_inference()
-                and target.shape == request.lengths
-            ):
+            is_plain = is_ordinary(target) and not target.is_inference()
+            if is_plain and target.shape == request.lengths and target.device.type in devices:
                 piece = Piece(request.storage_offsets, target.detach())
                 wanted[request.storage_index].append((request, piece))
-    with contextlib.closing(Shards(folder, places, checksums)) as shards, reading:
+    reading = Reading(checked=checksums is not None, pinned=True)
+    with contextlib.closing(Shards(folder, places, checksums or {})) as shards, reading:
         for index, place in shards.in_file_order(wanted):
-            stored = _stored(shards, index, place, planner.metadata, reading)
-            if stored is not None and all(_fits(piece, stored) for _, piece in wanted[index]):
-                reading.add(stored.blob, [(stored, piece) for _, piece in wanted[index]])
-                done.update([id(request) for request, _ in wanted[index]])
-    return [request for request in requests if id(request) not in done]
+            stored, own = _stored(shards, index, place, planner.metadata, reading), wanted[index]
+            if stored is not None and all(_fits(piece, stored) for _, piece in own):
+                reading.add(stored.blob, [(stored, piece) for _, piece in own])
+                done.update([(id(request), piece.tensor) for request, piece in own])
+    return [request for request in plan.items if id(request) not in done], list(done.values())
 
 
 def _stored(
@@ -50,7 +53,10 @@ def _stored(
 ) -> StoredTensor | None:
     if getattr(place, "transform_descriptors", None) or not shards.is_inside(place):
         return None
-    item = shards.item(index, place, reading.checked, reading)
+    try:
+        item = shards.item(index, place, reading.checked, reading)
+    except MissingShardError:
+        return None  # Callers may catch torch's own `FileNotFoundError`.
     described = metadata.state_dict_metadata.get(index.fqn)
     chunks = getattr(described, "chunks", ())
     chunk = chunks[index.index or 0] if (index.index or 0) < len(chunks) else None

@@ -14,8 +14,9 @@ from .._text import cause
 
 class Group:
     def __init__(self, process_group: Any = None, alone: bool = False) -> None:
-        self._group = process_group
+        self.process_group = process_group
         together = not alone and dist.is_available() and dist.is_initialized()
+        self.is_alone = not together
         self.rank = dist.get_rank(process_group) if together else 0  # -1 outside the group.
         self.size = dist.get_world_size(process_group) if together and self.rank >= 0 else 1
 
@@ -30,17 +31,17 @@ class Group:
         """
         if self.size == 1:
             return (first([each()]) or [None])[0]
-        leader = 0 if self._group is None else dist.get_global_rank(self._group, 0)
+        leader = 0 if self.process_group is None else dist.get_global_rank(self.process_group, 0)
         own_error, message = self._attempt(lambda: pickle.dumps(each()))
         messages: Any = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(message, messages, leader, self._group)
+        dist.gather_object(message, messages, leader, self.process_group)
         if self.rank == 0:
             outcome = next((m for m in messages if isinstance(m, _Failure)), None)
             if outcome is None:
                 own_error, outcome = self._attempt(lambda: self._combine(first, messages))
             messages = [outcome] * self.size if isinstance(outcome, _Failure) else outcome
         reply: list[Any] = [None]
-        dist.scatter_object_list(reply, messages, leader, self._group)
+        dist.scatter_object_list(reply, messages, leader, self.process_group)
         if isinstance(own_error, (Exception, KeyboardInterrupt, SystemExit)):
             raise own_error
         if isinstance(reply[0], _Failure):
@@ -56,6 +57,11 @@ class Group:
             return None, work()
         except BaseException as error:
             return error, _Failure(self.rank, error)
+
+
+def error_from(rank: int, error: BaseException) -> Exception:
+    """Another rank's error, as an ordinary exception that names the rank."""
+    return _Failure(rank, error).error()
 
 
 class _Failure:

@@ -8,21 +8,28 @@ from .._storage.base import Storage
 from .._storage.local import LocalStorage
 from .._storage.paths import on_file_system
 from .._torch.dcp import is_torchs_own
+from .instance_hooks import overrides
 
 
-def storage_of(reader_or_writer: Any) -> Storage | None:
+def folder_of(reader_or_writer: Any) -> Storage | None:
     """Its folder, if it reaches that through a local or an fsspec file system of torch's own."""
-    files, path = getattr(reader_or_writer, "fs", None), str(reader_or_writer.path)
+    if not any(map(is_torchs_own, type(reader_or_writer).__mro__)):
+        return None
+    files, path = getattr(reader_or_writer, "fs", None), getattr(reader_or_writer, "path", None)
+    if path is None:
+        return None
     if files is None:  # Up to 2.2.
-        return LocalStorage(path)
+        return LocalStorage(str(path))
     if not hasattr(files, "create_stream"):  # Up to 2.2 it is fsspec's own object.
-        return on_file_system(files, path)
+        return on_file_system(files, str(path))
     if not is_torchs_own(type(files)) or any(map(callable, vars(files).values())):
         return None
-    return on_file_system(files.fs, path) if hasattr(files, "fs") else LocalStorage(path)
+    return on_file_system(files.fs, str(path)) if hasattr(files, "fs") else LocalStorage(str(path))
 
 
-def replaces(instance: Any, method: str) -> bool:
-    """Whether a subclass, or the object itself, has its own version of one of torch's methods."""
-    owner = next((kind for kind in type(instance).__mro__ if method in vars(kind)), None)
-    return method in vars(instance) or (owner is not None and not is_torchs_own(owner))
+def writes_torch_items(writer: Any) -> bool:
+    """False for the safetensors format, and for a writer that has a format of its own."""
+    form = getattr(getattr(writer, "serialization_format", None), "name", "TORCH_SAVE")
+    return form == "TORCH_SAVE" and not (
+        overrides(writer, "write_data") and overrides(writer, "finish")
+    )

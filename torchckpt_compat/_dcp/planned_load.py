@@ -22,7 +22,7 @@ from .._torch.tensors import is_meta, with_memory
 from .._tree.rules import DCP
 from .._tree.tree import Kind, Node, Tree, flat
 from .assembly import Assembly, Report
-from .planner_hooks import PlannerHooks, overrides, swapped
+from .instance_hooks import InstanceHooks, overrides, swapped
 
 _ATTRIBUTE = "_torchckpt_compat_load"
 _MESSAGE = "torchckpt_compat"  # Its key in a torch plan's `planner_data`.
@@ -36,7 +36,7 @@ class PlannedLoad:
         self._plan: LoadPlan | None = None
         self._flat_values: dict[str, Any] = {}  # As torch set them up, before any subclass's edits.
         self._flat_paths: dict[str, Any] = {}
-        self.hooks = PlannerHooks(planner)
+        self.hooks = InstanceHooks(planner)
         self._has_planned = False
         self._added_keys: list[str] = []  # Those that we put into the planner's flat state dict.
         self._note: ranks.Note | None = None

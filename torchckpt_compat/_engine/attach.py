@@ -61,11 +61,16 @@ def update() -> None:
     with state.lock:
         if ticket >= _latest:
             _latest = ticket
-            _applied = frozenset(name for by_patch in steps.values() for name in by_patch)
+            _applied = frozenset(name for name in wanted if _is_active(name))
             for path, target in list(_targets.items()):
                 target.update(steps.get(path, {}))
                 if dynamo is not None:
                     target.hide_from_compiler(dynamo.disable)
+
+
+def _is_active(name: str) -> bool:
+    version = str(getattr(sys.modules["torch"], "__version__", "unknown"))
+    return _verdicts.get((name, version), (WAITING,))[0] == ACTIVE
 
 
 def _judge(patch: Patch, version: str) -> tuple[str, str]:

@@ -15,6 +15,12 @@ OLDEST = (2, 1)
 NEWEST_TESTED = (2, 16)
 
 
+def runs_while_attached(step: Step) -> Step:
+    """Marks a step that runs whenever its wrapper is in place, and asks for itself what is on."""
+    vars(step)["runs_while_attached"] = True
+    return step
+
+
 def release_of(version: object) -> Release | None:
     """`2.4.0a0+git1` and `2.4.1+cu121` are both (2, 4)."""
     found = re.match(r"\s*v?(\d+)\.(\d+)", str(version))

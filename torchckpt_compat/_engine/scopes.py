@@ -10,7 +10,7 @@ from . import state, switch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable
     from typing import Any, TypeVar
 
     F = TypeVar("F", bound=Callable[..., Any])
@@ -76,6 +76,7 @@ def start(package: str, on_by_default: dict[str, bool], groups: dict[str, tuple[
     state.package, state.import_hook.on_arrival = package, refresh
     state.groups.update(groups)
     state.defaults.update(on_by_default)
+    state.opt_in.update(name for name, is_on in on_by_default.items() if not is_on)
     asked = switch.read()
     state.defaults.update(asked.changes)
     _set(dict.fromkeys(state.defaults, False) | (asked.changes if asked.off else state.defaults))
@@ -83,12 +84,12 @@ def start(package: str, on_by_default: dict[str, bool], groups: dict[str, tuple[
 
 def install(*names: str) -> None:
     """Turns the named patches or groups on. With no names, the default patches."""
-    _set(dict.fromkeys(_patches_named(names) or _default_names(), True))
+    _set(_settings(names, is_on=True))
 
 
 def uninstall(*names: str) -> None:
     """Turns the named patches or groups off. With no names, all patches."""
-    _set(dict.fromkeys(_patches_named(names) or state.defaults, False))
+    _set(_settings(names, is_on=False))
 
 
 def patched(*names: str) -> Block:
@@ -96,7 +97,7 @@ def patched(*names: str) -> Block:
 
     With no names, the default patches.
     """
-    return Block(dict.fromkeys(_patches_named(names) or _default_names(), True))
+    return Block(_settings(names, is_on=True))
 
 
 def unpatched(*names: str) -> Block:
@@ -104,7 +105,7 @@ def unpatched(*names: str) -> Block:
 
     With no names, all patches.
     """
-    return Block(dict.fromkeys(_patches_named(names) or state.defaults, False))
+    return Block(_settings(names, is_on=False))
 
 
 def freeze_for_thread(**changes: bool) -> Scope:
@@ -115,6 +116,13 @@ def freeze_for_thread(**changes: bool) -> Scope:
 
 def pin_for_all_threads(name: str) -> Scope:
     return Scope(state.PINNED, {name: True})
+
+
+def keep_attached(settings: dict[str, bool]) -> Scope:
+    """Keeps the wrappers of these patches in place, for a thread that has yet to freeze them."""
+    scope = Scope(state.FROZEN, settings)
+    scope.thread = -1
+    return scope
 
 
 def why_off(name: str) -> str:
@@ -147,11 +155,12 @@ def _set(settings: dict[str, bool]) -> None:
     refresh()
 
 
-def _default_names() -> list[str]:
-    return [name for name, on in state.defaults.items() if on]
-
-
-def _patches_named(words: Iterable[object]) -> list[str]:
+def _settings(words: tuple[object, ...], is_on: bool) -> dict[str, bool]:
+    """With no words, the default patches come on, or all go off."""
+    if not words:
+        return {
+            name: is_on for name, is_default in state.defaults.items() if is_default or not is_on
+        }
     names: list[str] = []
     for word in words:
         if not isinstance(word, str):
@@ -159,7 +168,7 @@ def _patches_named(words: Iterable[object]) -> list[str]:
                 f"Expected patch names as separate strings, got {word!r}. "
                 "As a decorator, write @patched() or @unpatched(), with the parentheses."
             )
-        if not switch.patches_named(word):
+        if not switch.patches_named(word, is_on):
             raise ValueError(f"Unknown patch {word!r}. The patches are: {switch.known_names()}.")
-        names += switch.patches_named(word)
-    return names
+        names += switch.patches_named(word, is_on)
+    return dict.fromkeys(names, is_on)

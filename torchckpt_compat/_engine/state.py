@@ -27,6 +27,7 @@ lock = RLock()
 import_hook = ImportHook()
 package = ""  # The package that holds one module for each patch.
 groups: dict[str, tuple[str, ...]] = {}
+opt_in: set[str] = set()
 defaults: dict[str, bool] = {}  # Every patch, in the order in which they wrap each other.
 installed: dict[str, bool] = {}
 overrides: list[Override] = []

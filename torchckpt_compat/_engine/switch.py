@@ -19,10 +19,17 @@ class Switch:
         self.changes: dict[str, bool] = {}
 
 
-def patches_named(word: str) -> tuple[str, ...]:
-    """The patch with this name, or the members of the group. Empty for an unknown word."""
+def patches_named(word: str, to_turn_on: bool) -> tuple[str, ...]:
+    """The patch with this name, or the members of the group. Empty for an unknown word.
+
+    An opt-in patch goes off with its group, but comes on only by its own name.
+    """
     name = _spell(word)
-    return (name,) if name in state.defaults else state.groups.get(name, ())
+    if name in state.defaults:
+        return (name,)
+    return tuple(
+        own for own in state.groups.get(name, ()) if not (to_turn_on and own in state.opt_in)
+    )
 
 
 def known_names() -> str:
@@ -39,7 +46,7 @@ def read() -> Switch:
         if not token:  # A sign with a space after it.
             continue
         word = _spell(token)
-        if names := patches_named(word):
+        if names := patches_named(word, to_turn_on=sign != "-"):
             switch.changes.update(dict.fromkeys(names, sign != "-"))
         elif not sign and word in _ON + _OFF:
             switch.at_startup, switch.off = word in _ON, word in _OFF

@@ -80,7 +80,11 @@ class Target:
         acting, chains = state.acting(), self._chains
         chain = chains.get(acting)
         if chain is None:
-            steps = (step for name, step in self._steps.items() if name in acting)
+            steps = (
+                step
+                for name, step in self._steps.items()
+                if name in acting or hasattr(step, "runs_while_attached")
+            )
             chain = chains[acting] = tuple(dict.fromkeys(steps))
         if len(self._wrappers) == 1:
             return _run(chain, wrapped, instance, args, kwargs)

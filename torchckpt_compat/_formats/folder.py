@@ -26,6 +26,7 @@ from .manifest import Entry, Manifest
 from .metadata import MetadataReader, manifest_of
 from .shards import Shards
 from .torch_file import ZipFile
+from .trailer import checksums_in
 
 _UNCOVERED = "its chunks do not cover the tensor exactly"
 
@@ -46,11 +47,12 @@ class Folder(Checkpoint):
             raise DamagedCheckpointError(
                 f"{show(where, 1000)} is empty. The save or a copy was cut short."
             )
+        checksums = checksums_in(data, where) if checked else {}
         self.reader = MetadataReader(data, where, trusted=self.trust is TrustLevel.ANY)
         self.metadata = self.reader.read()
         with self._using_metadata():
             self._manifest = manifest_of(self.metadata)
-            self.shards = Shards(storage, dict(self.metadata.storage_data), {})
+            self.shards = Shards(storage, dict(self.metadata.storage_data), checksums)
         for entry in self._manifest.entries.values():
             entry.is_pickle |= is_quantized(entry.dtype)  # Its scale is inside its item.
         self.is_exact = self._manifest.has_structure
@@ -86,11 +88,11 @@ class Folder(Checkpoint):
             dtype = self._manifest.entries[index.fqn].dtype
             stored = dense_tensor(archive, dtype, shapes[index], reading.checked)
             if stored is not None:
-                refuse(self._misfit(index.fqn, shapes[index], stored, archive.file.path))
+                refuse(self._misfit(index, shapes[index], stored, archive.file.path))
                 reading.add(stored.blob, [(stored, piece) for piece in wanted[index]])
                 continue
             tensor = ZipFile(archive, None, self.trust, reading.checked).load().detach()
-            refuse(self._misfit(index.fqn, shapes[index], tensor, archive.file.path))
+            refuse(self._misfit(index, shapes[index], tensor, archive.file.path))
             for corner, target in () if reading.only_check else wanted[index]:
                 target.copy_(tensor[box(corner, target.shape)])
         reading.wait()
@@ -158,7 +160,7 @@ class Folder(Checkpoint):
         if not found and shape is not None:
             dtype = self._manifest.entries[index.fqn].dtype
             if stored := dense_tensor(item.archive, dtype, shape, checked=False):
-                yield from self._misfit(index.fqn, shape, stored, item.path)
+                yield from self._misfit(index, shape, stored, item.path)
 
     def _gaps(self, entry: Entry, shapes: dict[Any, tuple[int, ...]]) -> Iterator[Damage]:
         """Checks that the metadata accounts for all of an entry, and notes its chunks' shapes."""
@@ -171,10 +173,12 @@ class Folder(Checkpoint):
         elif entry.shape is not None and not chunks.tiles(tuple(entry.shape), boxes):
             yield self._damage(entry.key, _UNCOVERED)
 
-    def _misfit(self, key: str, shape: Any, found: StoredTensor, path: str) -> list[Damage]:
+    def _misfit(self, index: Any, shape: Any, found: StoredTensor, path: str) -> list[Damage]:
         """An item can be intact and still not be the one that the metadata describes."""
-        dtype = self._manifest.entries[key].dtype
-        if (tuple(found.shape), found.dtype) == (shape, dtype):
+        key, dtype = index.fqn, self._manifest.entries[index.fqn].dtype
+        # A planner may cast a tensor as it is written. A checksum shows that it is the right item.
+        is_recorded = self.shards.checksum(self.shards.places[index]) is not None
+        if tuple(found.shape) == shape and (found.dtype == dtype or is_recorded):
             return []
         holds, belongs = f"{found.dtype} {list(found.shape)}", f"{dtype} {list(shape)}"
         return [Damage(path, key, f"the shard holds {holds} where {belongs} belongs")]

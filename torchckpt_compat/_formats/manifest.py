@@ -137,10 +137,8 @@ class Manifest:
             root.reach(path).container = container
         for key in self.entries:
             root.reach(self.path(key)).key = key
-        for node in root.walk() if self.has_structure and self.is_flattened else ():
-            is_mixed = node.key is not None and (node.children or node.container)
-            if is_mixed and not any(key != node.key for key in node.keys()):  # noqa: SIM118
-                node.children, node.container = {}, None  # Torch 2.3 stored it as one item.
+        if self.has_structure and self.is_flattened:
+            _prune(root)
         return root
 
     def find(self, path: Path) -> SavedNode | None:
@@ -172,6 +170,19 @@ def refuse_absurd_paths(top: SavedNode, key: str, gaps: int = 0) -> int:
                 "checkpoint is probably damaged."
             )
     return gaps
+
+
+def _prune(node: SavedNode) -> bool:
+    """Takes out what the record has and the checkpoint does not. Returns whether `node` stays."""
+    if node.key is not None and (not node.children or set(node.keys()) == {node.key}):
+        node.children, node.container = {}, None  # Torch 2.3 stored it as one item.
+        return True
+    node.children = {step: child for step, child in node.children.items() if _prune(child)}
+    # A container that had entries and has none now was removed by a tool that edits metadata.
+    container = node.container
+    return bool(node.children) or (
+        container is not None and not (container.names or container.length)
+    )
 
 
 def _find_flat(node: SavedNode, name: str) -> SavedNode | None:

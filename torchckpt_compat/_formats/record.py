@@ -76,6 +76,12 @@ def container_of(recorded: Recorded) -> Container:
     return Container(example, {_key_text(key): key for key in content})
 
 
+def empty_as_recorded(node: Node) -> Any:
+    """An empty mapping with as much of the node's class as a record can keep."""
+    kind, _, versions = _describe(node)
+    return container_of((kind, [], versions)).example
+
+
 def key_value(stored: Any, trusted: bool) -> Any:
     """A key of the user's own class is a pickle, which only a trusted read may open."""
     if type(stored) is not list:

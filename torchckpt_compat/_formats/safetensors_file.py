@@ -1,15 +1,16 @@
 """A safetensors file: the length of a JSON header, the header, then the tensors' bytes.
 
-It is read here, so that opening and checking one needs no extra.
+It is read and written here, so that it streams to any storage and needs no extra.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
 
 import torch
 
@@ -17,9 +18,11 @@ from .._errors import CheckpointError, DamagedCheckpointError
 from .._storage.base import File, Storage
 from .._storage.damage import Damage
 from .._text import cause, show
-from .._torch.tensors import contiguous_strides
+from .._torch.tensors import contiguous_strides, is_ordinary, plain_values
 from .._transfer.reading import Progress
 from .._transfer.stored import Blob, StoredTensor
+from .._transfer.workers import Workers
+from .._transfer.writing import Writing
 from .checkpoint import TrustLevel
 from .single_file import SingleFile
 
@@ -88,3 +91,21 @@ class SafetensorsFile(SingleFile):
         blob = Blob(self.file, key, self._data_start + start, end - start, None)
         blob.key = key
         return StoredTensor(blob, dtype, shape, contiguous_strides(shape))
+
+
+def write_safetensors(tensors: Mapping[str, Any], file: BinaryIO) -> None:
+    """Writes one tensor at a time. The widest dtypes come first, which keeps each one aligned."""
+    names = {name: code for code, name in DTYPES.items()}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}, **dict.fromkeys(tensors)}
+    ordered, end = sorted(tensors.items(), key=lambda pair: -pair[1].element_size()), 0
+    for key, tensor in ordered:
+        start, end = end, end + tensor.numel() * tensor.element_size()
+        dtype = names[str(tensor.dtype).removeprefix("torch.")]
+        header[key] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with contextlib.closing(Workers()) as workers:
+        writing = Writing(file, workers, pinned=False)
+        writing.write(len(text).to_bytes(8, "little") + text)
+        for _, tensor in ordered:
+            writing.write_tensor(tensor if is_ordinary(tensor) else plain_values(tensor))

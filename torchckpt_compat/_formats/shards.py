@@ -10,9 +10,13 @@ from .._storage.damage import Damage, DamageError
 from .._storage.paths import stays_inside
 from .._transfer.reading import Reading
 from .items import Item
+from .trailer import Checksums
 
 _MAX_OPEN = 32
-Checksums = Mapping[str, Mapping[int, int]]  # By the shard's name and the item's offset.
+
+
+class MissingShardError(DamageError):
+    pass
 
 
 class Shards:
@@ -36,8 +40,11 @@ class Shards:
         file = self.file(place.relative_path, index.fqn, reading)
         item = Item(file, place.offset, place, index.fqn, is_tensor=index.offset is not None)
         if checked:
-            item.expect(self._checksums.get(place.relative_path, {}).get(place.offset))
+            item.expect(self.checksum(place))
         return item
+
+    def checksum(self, place: Any) -> int | None:
+        return self._checksums.get(place.relative_path, {}).get(place.offset)
 
     def file(self, name: str, key: str, reading: Reading | None = None) -> File:
         if name not in self._open:
@@ -60,10 +67,10 @@ class Shards:
             file.close()
 
     def _opened(self, name: str, key: str) -> File:
-        shard, problem = self._folder / str(name), "the metadata points outside the folder"
-        if stays_inside(name):
-            try:
-                return shard.open()
-            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-                problem = "the shard is missing"
-        raise DamageError(Damage(shard.path, key, problem))
+        shard = self._folder / str(name)
+        if not stays_inside(name):
+            raise DamageError(Damage(shard.path, key, "the metadata points outside the folder"))
+        try:
+            return shard.open()
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+            raise MissingShardError(Damage(shard.path, key, "the shard is missing")) from error

@@ -6,12 +6,15 @@ whole load of it should.
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import struct
 import zlib
 
-from .._storage.base import File, MemoryFile
+from .._storage.base import File, MemoryFile, Storage
 from .._storage.damage import DamageError, refuse
 from .._transfer.checksum import crc32
+from .._transfer.reading import Reading
 from .._transfer.stored import Blob
 
 # Each begins with its signature. The fields that a reader has no use for are skipped.
@@ -87,6 +90,11 @@ class ZipArchive:
         names = [name for name in self.members if name.startswith("data")]
         return digest_of(*[self.members[name][1] for name in names])
 
+    def check_records(self) -> None:
+        with Reading(checked=True) as reading:
+            for name in self.members:
+                reading.add(self.record(name))
+
     def _find_directory(self) -> tuple[int, int, int]:
         for length in (128, _END_SIZE + _LONGEST_COMMENT + _LOCATOR_SIZE):
             tail_start = max(0, self.size - length)
@@ -125,6 +133,18 @@ class ZipArchive:
             folder = own_folder if folder is None else folder
             if own_folder == folder and name and not name.endswith(b"/"):  # As torch looks them up.
                 self.members[name.decode("utf-8", "replace")] = method, crc, packed, size, offset
+
+
+def require_whole(draft: Storage) -> None:
+    """Torch's zip writer misses an error in its last write and in its close, as on a full disk."""
+    with contextlib.closing(draft.open()) as file:
+        try:
+            if LOCAL.startswith(file.read(0, len(LOCAL))):
+                ZipArchive(file, 0, file.size)
+        except (ValueError, struct.error):
+            raise OSError(
+                errno.EIO, "The file was not written in full. Is the disk full?"
+            ) from None
 
 
 def digest_of(*checksums: int) -> int:

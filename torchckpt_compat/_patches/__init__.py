@@ -4,31 +4,30 @@ A module is imported when its patch is first wanted, never before torch. It must
 `torch.distributed.checkpoint` at the top: that takes seconds, and many programs never need it.
 """
 
-# Where patches share a target, the earlier one wraps the later.
-ON_BY_DEFAULT = {
-    "legacy_flattening": True,
-    "saved_structure": True,
-    "drifted_keys": True,
-    "newer_metadata": True,
-    "load_write_back": True,
-    "direct_read": False,
-    "portable_save": False,
-    "atomic_save": False,
-    "pickle_protocol_5": True,
-    "large_pickles": True,
-    "safe_load": True,
+# Each patch with its group and whether it is on by default. Where patches share a target, the
+# earlier one wraps the later.
+_PATCHES = {
+    "legacy_flattening": ("compatibility", True),
+    "saved_structure": ("compatibility", True),
+    "drifted_keys": ("compatibility", True),
+    "checked_load": ("safety", True),
+    "newer_metadata": ("compatibility", True),
+    "load_write_back": ("compatibility", True),
+    "direct_read": ("speed", True),
+    "direct_write": ("speed", True),
+    "cuda_transfer": ("speed", False),
+    "portable_save": (None, False),
+    "atomic_save": (None, False),
+    "safe_overwrite": ("safety", True),
+    "recorded_save": ("safety", True),
+    "async_snapshot": ("safety", True),
+    "pickle_protocol_5": ("compatibility", True),
+    "large_pickles": ("compatibility", True),
+    "safe_load": ("compatibility", True),
 }
 
+ON_BY_DEFAULT = {name: is_on for name, (_, is_on) in _PATCHES.items()}
 GROUPS = {
-    "compatibility": (
-        "legacy_flattening",
-        "saved_structure",
-        "drifted_keys",
-        "newer_metadata",
-        "load_write_back",
-        "pickle_protocol_5",
-        "large_pickles",
-        "safe_load",
-    ),
-    "speed": ("direct_read",),
+    group: tuple(name for name, (own, _) in _PATCHES.items() if own == group)
+    for group in ("compatibility", "safety", "speed")
 }

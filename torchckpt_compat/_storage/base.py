@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple
 
@@ -48,6 +49,11 @@ class MemoryFile(File):
 
     def read(self, start: int, size: int) -> bytes:
         return self._data[start : start + size]
+
+    def read_into(self, start: int, buffer: memoryview) -> int:
+        part = memoryview(self._data)[start : start + len(buffer)]
+        buffer[: len(part)] = part
+        return len(part)
 
 
 class FileSlice(io.RawIOBase):
@@ -98,7 +104,7 @@ class Storage(ABC):
         """Opens a file for one pass of writes. With `sync`, it is durable once it is closed."""
 
     @abstractmethod
-    def publish(self, data: bytes, draft_name: str) -> None:
+    def publish(self, data: bytes, draft_name: str, sync: bool) -> None:
         """Replaces a small file in one step. A draft, if one is needed, stands beside it."""
 
     @abstractmethod
@@ -116,6 +122,12 @@ class Storage(ABC):
     @abstractmethod
     def resolved(self) -> str:
         """A spelling of the path that is the same however it was typed."""
+
+    def is_read_only(self) -> bool:
+        return False
+
+    def pass_mode_on(self, others: Iterable[Storage]) -> None:  # noqa: B027
+        """Gives other files this one's permissions, where the file system has any."""
 
     def __truediv__(self, name: str) -> Storage:
         return self.at(f"{self.path.rstrip('/')}/{name}")

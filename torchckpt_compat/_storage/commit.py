@@ -1,125 +1,234 @@
 """Replaces the checkpoint in a DCP folder in one step.
 
 New shards get names that no other save uses, so the old checkpoint stays whole beside them.
-Renaming the new `.metadata` over the old one is the commit.
+Replacing `.metadata` is the commit. Saves may overlap: the last commit wins, and each leaves a
+claim in the folder while it runs, which keeps the others from removing its shards.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import os
-import pickle
 import re
-import secrets
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
 
 from .._errors import CheckpointError
-from .._storage.paths import METADATA
 from .._text import show
-from . import atomic
+from . import claims
+from .base import Storage
+from .file_commit import already_exists
+from .paths import METADATA
 
-_DRAFT = f".metadata{atomic.SUFFIX}"
-# Lists the shards of a stock checkpoint that is being replaced, whose names do not mark them ours.
-_JOURNAL = f".replaced{atomic.SUFFIX}"
-_OUR_SHARD = re.compile(r"__\d+_[0-9a-f]{16}_\d+\.distcp")
-_ANY_SHARD = re.compile(rb"__\d+_(?:[0-9a-f]{16}_)?\d+\.distcp")
-
-
-def check_destination(path: str, overwrite: bool) -> None:
-    if os.path.exists(path) and not os.path.isdir(path):
-        code = errno.ENOTDIR if overwrite else errno.EEXIST
-        raise OSError(code, "A file already exists where this state would be a folder", path)
-    if not overwrite and os.path.isdir(path) and not all(map(_is_leftover, os.listdir(path))):
-        raise atomic.already_exists(path)
+_SHARD = re.compile(r"__(\d+)_(?:([0-9a-f]{16})_)?\d+\.distcp")  # The rank, and any token.
+_SHARD_IN_PICKLE = re.compile(rb"__\d+_(?:[0-9a-f]{16}_)?\d+\.distcp")
+_RANK_METADATA = re.compile(r"__\d+\.metadata")  # From a save with `use_collectives=False`.
+_ANY_OF_TORCHS_NAMES = "*"
 
 
 class Commit:
-    """Rank 0's side of a save, from the lock to the cleaning up."""
+    """The coordinator's side of a save, from the claim to the cleaning up."""
 
-    def __init__(self, folder: str, overwrite: bool) -> None:
-        self.folder = folder
-        self.token = secrets.token_hex(8)
-        check_destination(folder, overwrite)
-        self._created = not os.path.isdir(folder)
-        atomic.make_folders(folder)
-        claim = atomic.Claim.take(folder, patience=0)
-        if claim is None:
-            raise CheckpointError(f"Another process is saving to {show(folder, 1000)} right now.")
-        self._claim = claim
+    def __init__(self, folder: Storage, sync: bool = True) -> None:
+        self._folder, self._sync, self._claim = folder, sync, claims.Claim()
+        self.claim_name = self._claim.name
+        self.token = self._claim.token  # In the shards' names. Empty for torch's own names.
+        self._is_open, self._may_be_published = True, False
+        self._before = _listing(folder)
+        self._old_shards = self._shards_in_use(self._before)
+        refuse_read_only(folder / name for name in self._old_shards.intersection(self._before))
+        is_first = not any(map(_is_metadata, self._before)) and not (folder / METADATA).kind
+        # A token shows that a shard is ours to remove. For torch's own names it takes this list,
+        # which is kept in the claim, so that the next save can finish the job.
+        self._removable = {name for name in self._old_shards if not _token_of(name)}
+        self._removable |= _listed_by_dead_saves(folder, self._before)
+        listed = [*self._removable, *([_ANY_OF_TORCHS_NAMES] if is_first else [])]
         try:
-            check_destination(folder, overwrite)  # Another save may have ended just now.
-            self._sweep()
+            with (folder / self.claim_name).create(sync and bool(self._removable)) as file:
+                file.write("\n".join(listed).encode())
+            names = _listing(folder)
+            is_first = is_first and not any(map(_is_metadata, names)) and not self._others(names)
+            self.token = "" if is_first else self.token
+            with contextlib.suppress(OSError):
+                self._sweep(is_published=False)  # Makes room, if a dead save left shards.
         except BaseException:
-            claim.release()
+            self.close(has_failed=False)
             raise
 
-    def publish(self, metadata: Any) -> None:
+    def publish(self, metadata: bytes) -> None:
         """Every rank has written and synced its shards."""
-        ends: dict[str, int] = {}
-        for place in metadata.storage_data.values():
-            name = place.relative_path
-            ends[name] = max(ends.get(name, 0), place.offset + place.length)
-        for name, end in ends.items():
-            if self._size(name) < end:
-                raise CheckpointError(
-                    f"Rank 0 cannot see all of {show(self._path(name), 1000)}. Every rank must "
-                    "write to one shared file system. The save was not committed."
-                )
-        if stock := [name for name in self._in_use() if not _OUR_SHARD.fullmatch(name)]:
-            self._write(_JOURNAL, "\n".join(stock).encode())
-        self._write(_DRAFT, pickle.dumps(metadata, 4))
-        atomic.inherit(self._path(METADATA), self._path(_DRAFT))
-        atomic.sync(self.folder)
-        os.replace(self._path(_DRAFT), self._path(METADATA))
-        atomic.sync(self.folder)
+        folder = self._folder
+        if (folder / self.claim_name).kind is None:
+            raise CheckpointError(
+                f"The save to {show(folder.path, 1000)} was not committed, because its files were "
+                f"removed. Another host does that to a save that has run for {claims.PATIENCE} s."
+            )
+        names = _listing(folder)
+        self._removable |= {name for name in self._shards_in_use(names) if not _token_of(name)}
+        self._inherit_mode(names)
+        self._may_be_published = True
+        (folder / METADATA).publish(metadata, f"{METADATA}{self.claim_name}", self._sync)
+        for name in filter(_RANK_METADATA.fullmatch, names):  # `dcp.load` could fall back on it.
+            (folder / name).remove()
+        self._is_open = False
+        with self._tidying():
+            self._sweep(is_published=True)
+            self._remove([self.claim_name])
 
-    def close(self) -> None:
-        """Whether or not it was published. What cannot be removed waits for the next save."""
+    def close(self, has_failed: bool) -> None:
+        """Ends a save that did not publish."""
+        if not self._is_open:
+            return
+        self._is_open = False
+        with self._tidying():
+            names = _listing(self._folder) if has_failed else []
+            own = [name for name in names if self._is_own(name)]
+            # A rename can remove its target and then fail. Our files are then the only copy.
+            is_last_copy = self._may_be_published and METADATA not in names
+            if not is_last_copy and self._shards_in_use([METADATA]).isdisjoint(own):
+                self._remove(own)
+                self._sweep(is_published=False)
+                self._remove([self.claim_name])
+
+    @contextlib.contextmanager
+    def _tidying(self) -> Iterator[None]:
+        """What cannot be removed waits for the next save, which learns of it from the claim."""
         try:
-            self._sweep()
+            with contextlib.suppress(OSError):
+                yield
         finally:
             self._claim.release()
-        if self._created:
-            with contextlib.suppress(OSError):
-                os.rmdir(self.folder)  # Succeeds only if the first save failed.
 
-    def _sweep(self) -> None:
-        """Removes our files that the current `.metadata` does not name."""
-        with contextlib.suppress(OSError):
-            names = os.listdir(self.folder)
-            ours = {*filter(_OUR_SHARD.fullmatch, names), *self._shards_named_in(_JOURNAL)}
-            if unused := ours.intersection(names) - self._in_use():
-                atomic.sync(self.folder)  # A commit must be durable before its predecessor goes.
-            for name in (*unused, *{_DRAFT, _JOURNAL}.intersection(names)):
-                os.unlink(self._path(name))
+    def _is_own(self, name: str) -> bool:
+        if name == f"{METADATA}{self.claim_name}":
+            return True
+        is_new_shard = bool(_SHARD.fullmatch(name)) and name not in self._before
+        return is_new_shard and _token_of(name) == self.token
 
-    def _in_use(self) -> set[str]:
-        return self._shards_named_in(METADATA)
+    def _sweep(self, is_published: bool) -> None:
+        """Removes the shards and drafts that neither `.metadata` nor a running save needs.
 
-    def _shards_named_in(self, name: str) -> set[str]:
-        """Searches the bytes, which works for any release's metadata and unpickles nothing."""
-        try:
-            with open(self._path(name), "rb") as file:
-                return {found.decode() for found in _ANY_SHARD.findall(file.read())}
-        except FileNotFoundError:
-            return set()
+        It lists, then looks at the claims, then reads `.metadata`. In that order, a save that
+        ends meanwhile is seen either as running or as committed.
+        """
+        names = _listing(self._folder)
+        running = self._others(names)
+        in_use = self._shards_in_use([METADATA])
+        if not (in_use or is_published):  # With no checkpoint in sight, any file may matter.
+            return
+        kept = {*running, *map(_token_of, in_use)}
+        kept |= set() if is_published else {self._claim.token}
+        unused = [name for name in names if name not in in_use and self._is_unused(name, kept)]
+        if self._sync and unused and not is_published:
+            self._folder.sync()  # A dead save's commit must be durable before the old one goes.
+        # Claims first: a save that was wrongly presumed dead then notices, and does not commit.
+        self._remove(sorted(unused, key=lambda name: not claims.token_in(name)))
 
-    def _write(self, name: str, data: bytes) -> None:
-        with open(self._path(name), "wb") as file:
-            file.write(data)
-        atomic.sync(self._path(name))
+    def _is_unused(self, name: str, kept: Collection[str]) -> bool:
+        """`kept` has the tokens that are needed, and the empty one if torch's own names are."""
+        if name.endswith(claims.SUFFIX):
+            token = claims.token_in(name.removeprefix(METADATA))
+            is_dead = token and not claims.is_alive(self._folder / name.removeprefix(METADATA))
+            return bool(is_dead) and name != self.claim_name
+        if not _SHARD.fullmatch(name):
+            return False
+        if token := _token_of(name):
+            return token not in kept
+        if name in self._removable:
+            return _ANY_OF_TORCHS_NAMES not in kept
+        if "" in kept or _ANY_OF_TORCHS_NAMES in kept:
+            return False
+        # A rank with nothing to write leaves an empty shard, which no metadata names.
+        status = (self._folder / name).status() if self._removable else None
+        return _ANY_OF_TORCHS_NAMES in self._removable or (status is not None and not status.size)
 
-    def _size(self, name: str) -> int:
-        try:
-            with open(self._path(name), "rb") as file:  # Opening refreshes NFS's cached size.
-                return os.fstat(file.fileno()).st_size
-        except FileNotFoundError:
-            return -1
+    def _others(self, names: Iterable[str]) -> set[str]:
+        """The tokens of the other running saves, with "*" if one may use torch's own names."""
+        running = set()
+        for name in names:
+            token = claims.token_in(name)
+            if token and name != self.claim_name and claims.is_alive(self._folder / name):
+                running |= {token} | (_listed_in(self._folder / name) & {_ANY_OF_TORCHS_NAMES})
+        return running
 
-    def _path(self, name: str) -> str:
-        return os.path.join(self.folder, name)
+    def _shards_in_use(self, names: Iterable[str]) -> set[str]:
+        own = [name for name in names if name == METADATA or _RANK_METADATA.fullmatch(name)]
+        return {shard for name in own for shard in _shards_named_in(self._folder / name)}
+
+    def _inherit_mode(self, names: list[str]) -> None:
+        """Torch writes over the old shards, which keeps their permissions."""
+        old = next(iter(self._old_shards.intersection(names)), None)
+        if old is not None:
+            (self._folder / old).pass_mode_on(self._folder / n for n in names if self._is_own(n))
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self._folder / name).remove()
 
 
-def _is_leftover(name: str) -> bool:
-    return name in (_DRAFT, _JOURNAL, atomic.LOCK) or bool(_OUR_SHARD.fullmatch(name))
+def require_vacant(folder: Storage) -> None:
+    """For `overwrite=False`. What a dead save left does not count."""
+    names = _listing(folder)
+    dead = [n for n in names if claims.token_in(n) and not claims.is_alive(folder / n)]
+    was_first = _ANY_OF_TORCHS_NAMES in _listed_by_dead_saves(folder, names)
+    for name in names:
+        is_temporary = name.endswith(claims.SUFFIX) and (name in dead or not claims.token_in(name))
+        if not (is_temporary or (_SHARD.fullmatch(name) and (_token_of(name) or was_first))):
+            raise already_exists(folder.path)
+
+
+def retire_metadata(folder: Storage) -> None:
+    """After a save without collectives, whose own metadata an older `.metadata` would hide."""
+    old = _shards_named_in(folder / METADATA)
+    (folder / METADATA).remove()
+    for name in filter(_token_of, old):
+        (folder / name).remove()
+
+
+def shards_of_rank(folder: Storage, prefix: str) -> list[Storage]:
+    """The shards in the folder whose names start with a rank's prefix, such as `__3_`."""
+    return [folder / n for n in _listing(folder) if n.startswith(prefix) and _SHARD.fullmatch(n)]
+
+
+def refuse_read_only(files: Iterable[Storage]) -> None:
+    """A rename would get past a file's permissions, which stop stock torch."""
+    for file in files:
+        if file.is_read_only():
+            raise PermissionError(errno.EACCES, "The checkpoint is read-only", file.path)
+
+
+def _token_of(shard: str) -> str:
+    found = _SHARD.fullmatch(shard)
+    return (found and found[2]) or ""
+
+
+def _is_metadata(name: str) -> bool:
+    """A draft counts: a save that died just before its rename can be completed by hand."""
+    return name.startswith(METADATA) or bool(_RANK_METADATA.fullmatch(name))
+
+
+def _listing(folder: Storage) -> list[str]:
+    """Torch can save to a place that it may not list."""
+    try:
+        return folder.names()
+    except (FileNotFoundError, PermissionError, NotImplementedError):
+        return []
+
+
+def _shards_named_in(metadata: Storage) -> set[str]:
+    """Searches the bytes, which works for any release's metadata and unpickles nothing."""
+    try:
+        return {found.decode() for found in set(_SHARD_IN_PICKLE.findall(metadata.read_all()[0]))}
+    except FileNotFoundError:
+        return set()
+
+
+def _listed_in(claim: Storage) -> set[str]:
+    try:
+        return set(claim.read_all()[0].decode("ascii", "replace").split())
+    except (FileNotFoundError, PermissionError):
+        return set()
+
+
+def _listed_by_dead_saves(folder: Storage, names: Iterable[str]) -> set[str]:
+    dead = (n for n in names if claims.token_in(n) and not claims.is_alive(folder / n))
+    return {listed for name in dead for listed in _listed_in(folder / name)}

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import shutil
 import stat
 import sys
 import threading
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
 
 from .._errors import warn
 from .._text import show
 from .base import File, Status, Storage
 
+_WRITE_BACK = 8 << 20
 # What a file system answers when it does not have an operation at all.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 # EBUSY and EXDEV come from a file that is a mount point, as in a container.
@@ -58,6 +60,25 @@ class LocalFile(File):
             return self._file.readinto(buffer) or 0
 
 
+class _EagerFile(io.BufferedWriter):
+    """Starts the disk on what has been written, so that the final sync has little left to do."""
+
+    _waiting = 0
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B") if len(data) else b""
+        for start in range(0, len(view), _WRITE_BACK):
+            self._waiting += super().write(view[start : start + _WRITE_BACK])
+            if self._waiting >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
+                self.flush()
+                # On Linux this advice starts the writing of dirty pages, and does not wait for it.
+                with contextlib.suppress(OSError):
+                    start = self.tell() - self._waiting
+                    os.posix_fadvise(self.fileno(), start, self._waiting, os.POSIX_FADV_DONTNEED)
+                self._waiting = 0
+        return len(view)
+
+
 class LocalStorage(Storage):
     def __init__(self, path: str) -> None:
         self.path = path.replace(os.sep, "/")
@@ -79,19 +100,22 @@ class LocalStorage(Storage):
 
     @contextlib.contextmanager
     def create(self, sync: bool = True) -> Iterator[BinaryIO]:
-        with open(self.path, "wb") as file:
+        kind = _EagerFile if sync else io.BufferedWriter
+        with open(self.path, "wb", buffering=0) as raw, kind(raw, 1 << 20) as file:
             yield file
             if sync:
                 file.flush()
                 _flush(file.fileno())
 
-    def publish(self, data: bytes, draft_name: str) -> None:
+    def publish(self, data: bytes, draft_name: str, sync: bool) -> None:
         draft = self.at(f"{self.parent.path}/{draft_name}")
-        with draft.create() as file:
+        with draft.create(sync) as file:
             file.write(data)
-        self.parent.sync()  # What the new file points to must be durable before it is.
+        if sync:  # What the new file points to must be durable before it is.
+            self.parent.sync()
         self.replace_with(draft)
-        self.parent.sync()
+        if sync:
+            self.parent.sync()
 
     def replace_with(self, draft: LocalStorage) -> None:
         """Renames a finished file over this one, or copies it where that is impossible."""
@@ -137,6 +161,17 @@ class LocalStorage(Storage):
             _flush(descriptor)
         finally:
             os.close(descriptor)
+
+    def is_read_only(self) -> bool:
+        return os.path.exists(self.path) and not os.access(self.path, os.W_OK)
+
+    def pass_mode_on(self, others: Iterable[Storage]) -> None:
+        with contextlib.suppress(OSError):
+            mode = os.stat(self.path).st_mode
+            for other in others:
+                if os.stat(other.path).st_mode == mode:
+                    break  # They were all created alike.
+                os.chmod(other.path, stat.S_IMODE(mode))
 
     def resolved(self) -> str:
         return os.path.realpath(self.path)

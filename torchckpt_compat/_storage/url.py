@@ -1,4 +1,4 @@
-"""Storage on an fsspec file system, such as S3. There, a file appears whole when it is closed."""
+"""Storage on an fsspec file system, such as S3."""
 
 from __future__ import annotations
 
@@ -53,22 +53,43 @@ class UrlStorage(Storage):
 
     @contextlib.contextmanager
     def create(self, sync: bool = True) -> Iterator[BinaryIO]:
-        """Closing an fsspec file commits it, also after an error, so the commit is made by hand."""
-        file = self.files.open(self.inner_path, "wb", autocommit=False)
+        """Closing an upload commits it, also after an error, so the commit is made by hand."""
+        is_upload = self.files.async_impl
+        file = self.files.open(self.inner_path, "wb", autocommit=not is_upload)
         try:
             yield file
             file.close()
-            file.commit()
+            if is_upload:
+                file.commit()
         except BaseException:
             with contextlib.suppress(Exception):
-                file.discard()
+                file.discard() if is_upload else file.close()
                 file.closed = True  # Else its finaliser would go on with the upload.
             raise
         finally:
             self._forget()
 
-    def publish(self, data: bytes, draft_name: str) -> None:
-        with self.create() as file:
+    @contextlib.contextmanager
+    def replacing(self, draft_name: str) -> Iterator[Storage]:
+        """Yields a place to write to, whose content then becomes this file's in one step.
+
+        The object stores, which are fsspec's asynchronous file systems, do that for any upload.
+        """
+        if self.files.async_impl:
+            yield self
+            return
+        draft = self.at(f"{self.parent.path}/{draft_name}")
+        try:
+            yield draft
+        except BaseException:
+            with contextlib.suppress(OSError):
+                draft.remove()
+            raise
+        self.files.mv(draft.inner_path, self.inner_path)
+        self._forget()
+
+    def publish(self, data: bytes, draft_name: str, sync: bool) -> None:
+        with self.replacing(draft_name) as draft, draft.create() as file:
             file.write(data)
 
     def make_folder(self) -> None:

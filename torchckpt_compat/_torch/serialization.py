@@ -30,6 +30,13 @@ def is_weights_only_forced() -> bool:
     return os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
 
 
+def saves_as_usual() -> bool:
+    """False after `set_crc32_options(False)`, and inside `skip_data()`."""
+    module = torch.serialization
+    skips_data = getattr(getattr(module, "_serialization_tls", None), "skip_data", False)
+    return getattr(module, "get_crc32_options", lambda: True)() and not skips_data
+
+
 def storage_dtype(class_name: str) -> Any:
     """The dtype of a storage class such as `FloatStorage`. An untyped storage holds bytes."""
     return torch.storage._storage_type_to_dtype_map().get(class_name, torch.uint8)
@@ -81,7 +88,7 @@ def load_records(records: Records, pickle_module: Any, weights_only: bool) -> An
 @functools.cache
 def can_pickle(dtype: Any) -> bool:
     """Whether this torch can save a tensor of the dtype at all."""
-    newer = getattr(torch.storage, "_new_dtypes", set)()
+    newer: Any = getattr(torch.storage, "_new_dtypes", set)()
     return dtype in torch.storage._dtype_to_storage_type_map() or dtype in newer
 
 

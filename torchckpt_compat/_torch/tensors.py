@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,11 @@ def has_shard_fields(tensor: Any) -> bool:
     return hasattr(tensor, "global_shape") and all(hasattr(tensor, name) for name in _SHARD_FIELDS)
 
 
+def shard_fields(tensor: Any) -> dict[str, Any]:
+    names = _SHARD_FIELDS if has_shard_fields(tensor) else ()
+    return {name: getattr(tensor, name) for name in names}
+
+
 def whole_shape(tensor: Any) -> tuple[int, ...]:
     return tuple(tensor.global_shape if has_shard_fields(tensor) else tensor.size())
 
@@ -75,6 +81,15 @@ def local_pieces(tensor: Any) -> list[Piece]:
 def local_tensor(tensor: Any) -> Any:
     """What a DTensor holds on this rank. Any other tensor is returned as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def with_local_tensor(tensor: Any, local: Any) -> Any:
+    """Like `tensor`, but holding `local`, on whatever device. None if this torch cannot do that."""
+    if not is_a(tensor, "DTensor"):
+        return local
+    with contextlib.suppress(TypeError):  # Up to 2.3, the constructor takes other arguments.
+        return type(tensor)(local, tensor._spec, requires_grad=False)
+    return None
 
 
 def replicated(dtensor: Any) -> Any:

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .._torch.tensors import span
+from .._torch.tensors import contiguous_strides, span
 
 BUFFER_SIZE = 32 << 20
 _ANY_SIZE = ctypes.c_char * (1 << 46)  # One type for all sizes, because making a type is slow.
@@ -25,12 +25,42 @@ def memory_at(address: int, size: int) -> memoryview:
     return memoryview(_ANY_SIZE.from_address(address)).cast("B")[:size]
 
 
+def memory_of(tensor: Any) -> memoryview:
+    """The bytes of a contiguous CPU tensor, which the caller must keep alive."""
+    size = tensor.numel() * tensor.element_size()
+    return memory_at(tensor.data_ptr(), size) if size else memoryview(b"")
+
+
+def move(target: memoryview, source: memoryview) -> None:
+    """Copies to the start of `target`. Unlike an assignment, it lets other threads run."""
+    to, start = (ctypes.addressof(ctypes.c_char.from_buffer(view)) for view in (target, source))
+    ctypes.memmove(to, start, len(source))
+
+
+def is_on_gpu(tensor: Any) -> bool:
+    return tensor.is_cuda
+
+
+def finish_queued_work(tensors: Iterable[Any]) -> None:
+    """Waits for the caller's stream on each of their GPUs."""
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+
+
 def new_buffer(pinned: bool) -> Any:
     """Pinned memory makes a copy to or from a GPU several times faster, but may not be had."""
     if pinned:
         with contextlib.suppress(RuntimeError):
             return torch.empty(BUFFER_SIZE, dtype=torch.uint8, device="cpu", pin_memory=True)
     return torch.empty(BUFFER_SIZE, dtype=torch.uint8, device="cpu")
+
+
+def through(buffer: Any, tensor: Any) -> Iterator[Any]:
+    """Copies a tensor into the buffer slab by slab, in row-major order, and yields each copy."""
+    width = tensor.element_size()
+    for _, slab in slabs(tensor.detach(), contiguous_strides(tensor.shape), width):
+        values = buffer[: slab.numel() * width].view(slab.dtype).view(slab.shape)
+        yield values.copy_(slab)
 
 
 def slabs(tensor: Any, strides: Sequence[int], width: int) -> Iterator[tuple[int, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -27,15 +28,19 @@ def thread_count(is_remote: bool) -> int:
 class Workers:
     """Starts its threads only once there is work for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, count: int | None = None) -> None:
+        """Without `count`, it takes this rank's share of the node's allowance."""
+        self._count, self._lock = count, threading.RLock()
         self._pool: ThreadPoolExecutor | None = None
 
     def start(self, work: Callable[..., T], *args: Any, is_remote: bool = False) -> Callable[[], T]:
         """Returns a function that waits for the result."""
         # No thread can start while Python shuts down, and a last save may run just then.
         with contextlib.suppress(RuntimeError):
-            if self._pool is None:
-                self._pool = ThreadPoolExecutor(thread_count(is_remote), "torchckpt_compat")
+            with self._lock:
+                if self._pool is None:
+                    count = self._count or thread_count(is_remote)
+                    self._pool = ThreadPoolExecutor(count, "torchckpt_compat")
             return self._pool.submit(work, *args).result
         result = work(*args)
         return lambda: result

@@ -1,4 +1,4 @@
-"""Steps that are set on one planner object, not on its class.
+"""Steps that are set on one planner or reader, not on its class.
 
 They run around a subclass's overrides, and they stay if the patches come off during the load.
 """
@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-
-class _Hook(functools.partial[Any]):
-    pass
+from .._torch.dcp import is_torchs_own
 
 
-class PlannerHooks:
+class Hook(functools.partial[Any]):
+    """Marks a step as ours, so that it does not pass for the user's override."""
+
+
+class InstanceHooks:
+    """The hooks on one load planner."""
+
     def __init__(self, planner: Any) -> None:
         self._planner = planner
         self._previous: dict[str, Any] = {}
@@ -40,28 +43,33 @@ class PlannerHooks:
         self._previous = {}
 
     def _set(self, name: str, step: Callable[..., Any]) -> None:
-        self.remember(name, _Hook(step, getattr(self._planner, name)))
+        self.remember(name, Hook(step, getattr(self._planner, name)))
 
     def _start_again(self, set_up_planner: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self.release()
         set_up_planner(*args, **kwargs)
 
 
-def overrides(planner: Any, *methods: str) -> bool:
-    """Whether a subclass of `DefaultLoadPlanner`, or the object itself, replaces one of them."""
-    default = sys.modules["torch.distributed.checkpoint.default_planner"].DefaultLoadPlanner
-    if not isinstance(planner, default):
-        return True
-    kinds = type(planner).__mro__
-    layers = [vars(layer) for layer in (planner, *kinds[: kinds.index(default)])]
-    return any(m in layer and type(layer[m]) is not _Hook for layer in layers for m in methods)
+def overrides(instance: Any, *methods: str) -> bool:
+    """Whether any of the methods is not that of torch's default planner, reader or writer."""
+    kinds = type(instance).__mro__
+    for method in methods:
+        if method in vars(instance) and type(vars(instance)[method]) is not Hook:
+            return True
+        owner = next((kind for kind in kinds if method in vars(kind)), None)
+        if owner is None or not is_torchs_own(owner):
+            return True
+    return False
 
 
 @contextlib.contextmanager
-def swapped(planner: Any, **values: Any) -> Iterator[None]:
-    previous = {name: getattr(planner, name) for name in values}
-    vars(planner).update(values)
+def swapped(instance: Any, **values: Any) -> Iterator[None]:
+    """Gives an object other attributes for a while."""
+    previous = {name: vars(instance)[name] for name in values if name in vars(instance)}
+    vars(instance).update(values)
     try:
         yield
     finally:
-        vars(planner).update(previous)
+        for name in values:
+            vars(instance).pop(name, None)
+        vars(instance).update(previous)

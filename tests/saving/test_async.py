@@ -1,0 +1,152 @@
+"""`async_snapshot`, and the other patches under `async_save`."""
+
+import io
+import threading
+import time
+from collections import Counter, OrderedDict
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+import torchckpt_compat as compat
+from torchckpt_compat import load_state_dict_from_disk as fetch
+
+from helpers import TORCH, torchrun
+from ranks import shard, sharded_tensor
+from scenarios import same, save
+
+pytestmark = pytest.mark.skipif(TORCH < (2, 3), reason="no async_save")
+
+
+class Gated(dcp.FileSystemWriter):
+    """Begins to write when it is told to."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.gate = threading.Event()
+
+    def prepare_local_plan(self, plan):
+        assert self.gate.wait(30)
+        return super().prepare_local_plan(plan)
+
+
+def rich(place=torch.clone):
+    return OrderedDict(
+        w=place(torch.ones(4)),
+        pair=(torch.ones(1), torch.Size([2])),
+        c={"t": torch.ones(1), "count": Counter({3: 1}), "empty": {}, "steps": [1]},
+        buffer=io.BytesIO(b"a"),
+    )
+
+
+@pytest.mark.parametrize("place", [torch.clone, shard, sharded_tensor])
+def test_what_is_written_is_the_state_at_the_call(two_ranks, tmp_path, place):
+    def task(rank):
+        state, writer = rich(place), Gated(tmp_path)
+        saving = dcp.async_save(state, storage_writer=writer)
+        local = getattr(state["w"], "to_local", getattr(state["w"], "local_tensor", None))
+        for tensor in (local() if local else state["w"], state["pair"][0], state["c"]["t"]):
+            tensor.add_(1)
+        state["c"]["steps"].append(2), state["buffer"].write(b"b")
+        writer.gate.set()
+        saving.result()
+
+    two_ranks(task)
+    found, expected = fetch(tmp_path), rich()
+    assert found.pop("buffer").getvalue() == expected.pop("buffer").getvalue()
+    assert same(dict(found), dict(expected))
+
+
+def test_stock_torch_loses_the_structure_or_the_moment(two_ranks, tmp_path):
+    def task(rank):
+        with compat.unpatched("async_snapshot"):
+            state = {"c": {"t": torch.ones(1), "size": torch.Size([2])}}
+            dcp.async_save(state, storage_writer=dcp.FileSystemWriter(tmp_path)).result()
+
+    two_ranks(task)
+    assert type(fetch(tmp_path)["c"]["size"]) is tuple
+
+
+def test_the_training_group_stays_free(two_ranks, tmp_path):
+    def task(rank):
+        writer = Gated(tmp_path)
+        saving = dcp.async_save({"w": torch.ones(4)}, storage_writer=writer)
+        if rank == 0:  # Its save comes before the training step, and rank 1's after it.
+            writer.gate.set()
+            time.sleep(0.3)
+        loss = torch.tensor([rank + 1.0])
+        dist.all_reduce(loss)
+        writer.gate.set()
+        saving.result()
+        return loss.item()
+
+    assert two_ranks(task) == [3, 3]
+
+
+def test_saves_commit_in_the_order_of_their_calls(two_ranks, tmp_path):
+    def task(rank):
+        slow = Gated(tmp_path)
+        first = dcp.async_save({"w": torch.full((1,), 1)}, storage_writer=slow)
+        second = dcp.async_save({"w": torch.full((1,), 2)}, checkpoint_id=tmp_path)
+        threading.Timer(0.3, slow.gate.set).start()
+        save({"w": torch.full((1,), 3)}, tmp_path)
+        return first.done() and second.done()
+
+    assert two_ranks(task) == [True, True]
+    assert fetch(tmp_path)["w"].item() == 3
+
+
+def test_a_save_keeps_the_patches_that_it_began_with(two_ranks, tmp_path):
+    def task(rank):
+        writer = Gated(tmp_path)
+        with compat.unpatched():
+            with compat.patched():
+                saving = dcp.async_save({"w": torch.ones(1), "e": {}}, storage_writer=writer)
+            writer.gate.set()
+            saving.result()
+
+    two_ranks(task)
+    assert same(fetch(tmp_path), {"w": torch.ones(1), "e": {}})
+    assert (tmp_path / ".metadata").read_bytes().endswith(b"torchckpt_compat")
+
+
+@pytest.mark.skipif(TORCH < (2, 8), reason="no process mode")
+def test_process_mode_without_an_import_at_the_top(tmp_path):
+    (tmp_path / "job.py").write_text(f"""
+if __name__ == "__main__":
+    import os, torch, torchckpt_compat as compat
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+    torch.distributed.init_process_group("gloo")
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    for step in (1, 2):
+        state = {{"w": torch.full((2,), step), "seen": {{7: compat.opaque({{}})}}, "e": {{}}}}
+        kind = AsyncCheckpointerType.PROCESS
+        saving = dcp.async_save(state, checkpoint_id="{tmp_path}/x", async_checkpointer_type=kind)
+        state["w"].add_(5)
+    saving.result()
+    torch.distributed.destroy_process_group()
+""")
+    torchrun(1, tmp_path / "job.py")
+    assert same(fetch(tmp_path / "x"), {"w": torch.full((2,), 2), "seen": {7: {}}, "e": {}})
+    assert not (tmp_path / "x" / "__0_0.distcp").exists()
+
+
+def test_it_works_where_the_default_group_has_no_cpu_backend(tmp_path):
+    (tmp_path / "job.py").write_text(f"""
+import torch, torchckpt_compat as compat
+import torch.distributed.checkpoint as dcp
+torch.distributed.init_process_group("cuda:gloo")  # Like NCCL, it serves only CUDA tensors.
+def save():
+    dcp.async_save({{"w": torch.ones(2)}}, checkpoint_id="{tmp_path}/x").result()
+try:
+    compat.unpatched()(save)()
+except AssertionError as error:
+    print(error)
+save()
+torch.distributed.destroy_process_group()
+""")
+    assert "A CPU backend must be enabled" in torchrun(2, tmp_path / "job.py").stdout
+    assert fetch(tmp_path / "x")["w"].all()

@@ -1,0 +1,160 @@
+"""Everything on fsspec URLs: `memory://` always, and S3 if `TEST_S3_ENDPOINT` names a server."""
+
+import errno
+import importlib
+import json
+import os
+import sys
+import uuid
+
+import fsspec
+import pytest
+import torch
+
+import torchckpt_compat as compat
+from torchckpt_compat import load_state_dict_from_disk as fetch
+from torchckpt_compat import save_state_dict_to_disk as store
+from torchckpt_compat._cli import main
+
+from helpers import ROOT, flip, refused, run
+from ranks import shard
+from scenarios import load, same, save
+
+FSSPEC = importlib.import_module("torch.distributed.checkpoint._fsspec_filesystem")
+needs_s3 = pytest.mark.skipif("TEST_S3_ENDPOINT" not in os.environ, reason="needs `make test-s3`")
+LARGE = torch.arange(3_000_000.0)  # Above the 5 MiB from which S3 takes an upload in parts.
+
+
+@pytest.fixture(params=["memory", pytest.param("s3", marks=needs_s3)])
+def url(request):
+    root = f"{request.param}://test-{uuid.uuid4().hex}"
+    files = fsspec.filesystem(request.param)
+    files.mkdir(root)
+    yield root
+    files.invalidate_cache()
+    files.rm(root, recursive=True)
+
+
+def files_of(url):
+    return fsspec.core.url_to_fs(url)[0]
+
+
+def names(url):
+    files_of(url).invalidate_cache()
+    return sorted(path.rpartition("/")[2] for path in files_of(url).find(url))
+
+
+def state(step):
+    return {"w": LARGE * step, "c": {"t": torch.full((2,), step), "step": step}}
+
+
+def dcp_save(values, url):
+    save(values, None, writer=FSSPEC.FsspecWriter(url))
+
+
+def dcp_load(values, url):
+    return load(values, None, reader=FSSPEC.FsspecReader(url))
+
+
+class Fails:
+    def __reduce__(self):
+        raise OSError(errno.ENOSPC, "No space")
+
+
+@pytest.mark.parametrize("patches", [compat.patched, lambda: compat.unpatched("speed")])
+def test_dcp_overwrites_safely_and_checks_what_it_loads(url, tmp_path, patches):
+    with patches():
+        dcp_save(state(1), f"{url}/x")
+        assert names(url) == [".metadata", "__0_0.distcp"]
+        dcp_save(state(2), f"{url}/x")
+        with refused("No space"):
+            dcp_save({**state(3), "x": Fails()}, f"{url}/x")
+        _, shard_name = names(url)
+        assert same(dcp_load(state(0), f"{url}/x"), state(2))
+        with compat.unpatched():
+            assert same(dcp_load(state(0), f"{url}/x"), state(2))
+        files_of(url).get_file(f"{url}/x/{shard_name}", str(tmp_path / "shard"))
+        flip(tmp_path / "shard", (LARGE[5000:5004] * 2).numpy().tobytes())
+        files_of(url).put_file(str(tmp_path / "shard"), f"{url}/x/{shard_name}")
+        with refused(f"{shard_name}, key w", kind=compat.DamagedCheckpointError):
+            dcp_load(state(0), f"{url}/x")
+    assert len(names(url)) == 2
+
+
+@pytest.mark.parametrize("form", ["pt", "safetensors"])
+def test_one_call_files(url, form):
+    assert store({"w": LARGE}, f"{url}/deep/x", save_format=form) == f"{url}/deep/x"
+    with pytest.raises(FileExistsError):
+        store({"w": LARGE}, f"{url}/deep/x")
+    store({"w": LARGE + 1}, f"{url}/deep/x", True, form)
+    assert torch.equal(fetch(f"{url}/deep/x")["w"], LARGE + 1)
+    assert torch.equal(fetch(f"{url}/deep/x", {"w": LARGE * 0})["w"], LARGE + 1)
+    with pytest.raises(FileNotFoundError):
+        fetch(f"{url}/nothing")
+
+
+def test_a_failed_upload_commits_nothing(url, monkeypatch):
+    from torchckpt_compat._transfer.writing import Writing
+
+    def write_then_fail(self, tensor, real=Writing.write_tensor):
+        real(self, tensor)
+        raise OSError(errno.EIO, "the connection was lost")
+
+    store({"w": LARGE}, f"{url}/x")
+    monkeypatch.setattr(Writing, "write_tensor", write_then_fail)
+    with pytest.raises(OSError, match="connection was lost"):
+        store({"w": torch.cat([LARGE] * 6)}, f"{url}/x", True, "safetensors")
+    with pytest.raises(OSError, match="No space"):
+        store({"x": Fails()}, f"{url}/x", True)
+    assert (names(url), torch.equal(fetch(f"{url}/x")["w"], LARGE)) == (["x"], True)
+
+
+def test_reads_are_ranged(url, monkeypatch):
+    store({"w": LARGE, "small": torch.ones(3)}, f"{url}/x")
+    sizes, files = [], files_of(url)
+    real = files.cat_file
+    monkeypatch.setattr(
+        files, "cat_file", lambda *a, **k: sizes.append(len(r := real(*a, **k))) or r
+    )
+    assert fetch(f"{url}/x", {"small": torch.zeros(3)})["small"].all()
+    assert 0 < sum(sizes) < LARGE.nbytes / 2
+
+
+def test_every_command(url, tmp_path, capsys):
+    torch.save(state(1), tmp_path / "a.pt")
+    options = ["--storage-options", '{"skip_instance_cache": true}']
+    for arguments in (
+        ["convert", tmp_path / "a.pt", f"{url}/b/"],
+        ["convert", f"{url}/b", f"{url}/c.pt"],
+        ["inspect", f"{url}/b"],
+        ["verify", f"{url}/b"],
+        ["verify", f"{url}/c.pt"],
+        ["diff", tmp_path / "a.pt", f"{url}/c.pt"],
+    ):
+        assert main([*map(str, arguments), *options]) == 0, capsys.readouterr()
+    assert main(["convert", f"{url}/b", f"{url}/b", "--overwrite"]) == 2
+
+
+@needs_s3
+@pytest.mark.parametrize("url", ["s3"], indirect=True)
+def test_two_ranks_with_storage_options(two_ranks, url):
+    def task(rank):
+        options = {"storage_options": {"endpoint_url": os.environ["TEST_S3_ENDPOINT"]}}
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+            for step in (1, 2):
+                store({"w": shard(LARGE * step)}, f"{url}/x", overwrite=True, **options)
+            found = fetch(f"{url}/x", {"w": shard(LARGE * 0)}, **options)["w"].to_local()
+        return torch.equal(found, LARGE.chunk(2)[rank] * 2)
+
+    assert two_ranks(task) == [True, True]
+    assert len(names(url)) == 3
+
+
+@needs_s3
+@pytest.mark.parametrize("url", ["s3"], indirect=True)
+def test_kill_9_during_uploads(url, tmp_path):
+    script = ROOT / "tests" / "kill_saves.py"
+    outcomes = json.loads(run(sys.executable, script, "dcp.save", 20, tmp_path, f"{url}/x").stdout)
+    assert set(outcomes) <= {"old", "new"}
+    assert len(names(url)) == 3
