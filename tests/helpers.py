@@ -24,6 +24,8 @@ LOOPBACK = {
     "AWS_ACCESS_KEY_ID": "test",
     "AWS_SECRET_ACCESS_KEY": "test",
 }
+# For child processes. Seeing a GPU, FSDP wants one for each rank, and DCP starts CUDA for nothing.
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def release(version):
@@ -54,7 +56,14 @@ def unpack(name, folder):
 def environment(path=(), **changes):
     inherited = {k: v for k, v in os.environ.items() if k != "TORCHCKPT_COMPAT"}
     folders = os.pathsep.join(map(str, (*path, ROOT, ROOT / "tests")))
-    return {**inherited, **LOOPBACK, "OMP_NUM_THREADS": "1", "PYTHONPATH": folders, **changes}
+    return {
+        **inherited,
+        **LOOPBACK,
+        "OMP_NUM_THREADS": "1",
+        **NO_GPU,
+        "PYTHONPATH": folders,
+        **changes,
+    }
 
 
 def run(*command, check=True, env=None, **options):

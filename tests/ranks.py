@@ -10,7 +10,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from helpers import LOOPBACK
+from helpers import LOOPBACK, NO_GPU
 
 TIMEOUT = 90
 
@@ -18,7 +18,7 @@ TIMEOUT = 90
 def _serve(rank, size, store, pipe):
     import torchckpt_compat  # noqa: F401
 
-    os.environ.update(LOOPBACK)
+    os.environ.update(LOOPBACK | NO_GPU)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)

@@ -6,6 +6,7 @@ import os
 import pickle
 import pty
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -405,7 +406,8 @@ def test_special_tensors_are_shown_or_refused_by_key(cli):
     torch.save({**special_values(1.0), "meta": ONE.to("meta")}, "a.pt")
     tree = cli("inspect", "a.pt").out
     assert ("qint8 [2]" in tree, "float32 [10000000, 10000000]" in tree) == (True, True)
-    assert "sparse cannot be saved" in cli("convert", "a.pt", "folder", "--trust").err
+    error = cli("convert", "a.pt", "folder", "--trust").err
+    assert re.search("(sparse|meta) cannot be saved", error)  # Torch chooses the order.
 
 
 def test_select_takes_a_prefix_of_a_flat_state_dict(cli):

@@ -71,6 +71,8 @@ tensor = torch.arange(SIZE // 8 + 1)
 save({{'w': tensor}}, {path!r})
 with compat.patched('direct_read'):
     assert torch.equal(load({{'w': torch.empty_like(tensor)}}, {path!r})['w'], tensor)
-assert compat.status()['direct_read'].acted == 1
+assert compat.status()['direct_read'].acted == compat.status()['direct_write'].acted == 1
+with compat.unpatched():
+    assert torch.equal(load({{'w': torch.empty_like(tensor)}}, {path!r})['w'], tensor)
 assert torch.equal(compat.load_state_dict_from_disk({path!r})['w'], tensor)
 """)

@@ -83,7 +83,9 @@ def test_kill_9_at_many_moments(tmp_path, kind):
 @pytest.mark.parametrize("dies", [False, True], ids=["fails", "dies"])
 @pytest.mark.parametrize("kind", WRITERS)
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_each_step_of_the_commit_in_turn(tmp_path, kind, dies):
+def test_each_step_of_the_commit_in_turn(tmp_path, kind, dies, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # CUDA does not survive a fork.
+
     def child(victim):
         calls = itertools.count()
 

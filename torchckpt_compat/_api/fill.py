@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from .._dcp import collector
 from .._dcp.group import Group
 from .._engine import state
 from .._errors import CheckpointError
@@ -38,7 +39,8 @@ class Fill:
     def run(self, open_: Callable[[], Checkpoint]) -> None:
         self._checkpoint = self._plan = None
         try:
-            dropped = self._step(lambda: self._make_plan(open_), self._settle)
+            with collector.paused():
+                dropped = self._step(lambda: self._make_plan(open_), self._settle)
             self._step(lambda: self._check(dropped))
             self._step(self._read)
             self._group.step(self._apply)

@@ -104,6 +104,8 @@ def _writer(folder: Storage) -> Any:
         _require_visible(folder, [result.storage_data for own in results for result in own])
         finish(metadata, results)
 
+    if not torch.cuda.is_initialized():
+        writer.per_thread_copy_ahead = 0  # Or torch's writer would create a CUDA context.
     writer.prepare_local_plan = Hook(prepare_local_plan)
     writer.write_data = Hook(write_data, writer.write_data)
     writer.finish = Hook(finish, writer.finish)

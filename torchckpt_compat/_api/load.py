@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .._dcp import collector
 from .._dcp.group import Group
 from .._engine import scopes
 from .._errors import CheckpointError
@@ -76,7 +77,8 @@ def _load_into(state: Any, path: Any, open_: Callable[[], Checkpoint], process_g
     try:
         # First, because `state_dict()` can take long, and the checkpoint may be replaced meanwhile.
         objects.expanded(state)
-        first = open_()
+        with collector.paused():
+            first = open_()
     except Exception as error:
         group().step(functools.partial(_raise, error))
         raise

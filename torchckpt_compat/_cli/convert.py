@@ -17,6 +17,7 @@ from .._plan.whole import load_whole
 from .._portable.copier import PortableCopier
 from .._storage.base import Storage
 from .._storage.paths import is_part_of_folder, without_suffix
+from .._storage.progress import watching_writes
 from .options import located
 from .output import FINE, Result, note, progress, size_text
 
@@ -29,15 +30,17 @@ def run(arguments: argparse.Namespace) -> Result:
     with open_checkpoint(located(arguments, arguments.source), trust) as source:
         _refuse_the_source(located(arguments, source.path), destination)
         # Writing DCP items or safetensors can copy every tensor once more.
-        memory = source.size * (1 if target == "torch" else 2)
+        size = source.size
+        memory = size * (1 if target == "torch" else 2)
         note(f"this needs up to {size_text(memory)} of memory, besides torch itself")
-        with progress("reading", source.size) as advance:
+        with progress("reading", size) as advance:
             state = load_whole(source, arguments.select, advance)
     if arguments.portable:
         state = PortableCopier(snapshot=False).convert(state)
     # Protocol 2, which stock torch reads without a warning.
     patches = {"pickle_protocol_5": False, "portable_save": False, "atomic_save": False}
-    with scopes.freeze_for_thread(large_pickles=True, **patches):
+    frozen = scopes.freeze_for_thread(large_pickles=True, **patches)
+    with frozen, progress("writing", size) as advance, watching_writes(advance):
         _write(state, destination, target, arguments.overwrite)
     data = {
         "source": source.path,

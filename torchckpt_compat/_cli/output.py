@@ -53,15 +53,16 @@ def tensor_text(value: Any) -> str:
 @contextlib.contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function to report bytes to. It draws only on a terminal."""
-    done, drawn, is_terminal = 0, 0.0, sys.stderr.isatty()
+    done, drawn, is_terminal, start = 0, 0.0, sys.stderr.isatty(), time.monotonic()
 
     def advance(size: int) -> None:
         nonlocal done, drawn
         done += size
         if is_terminal and time.monotonic() - drawn > 0.1:
             drawn = time.monotonic()
-            share = min(100, 100 * done // max(total, 1))
-            print(f"\r{label} {share}% of {size_text(total)}", end="", file=sys.stderr, flush=True)
+            share, rate = min(100, 100 * done // max(total, 1)), done / max(drawn - start, 1e-3)
+            line = f"{label} {share}% of {size_text(total)}, {size_text(rate)}/s"
+            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
 
     try:
         advance(0)

@@ -38,9 +38,9 @@ def ordinary_tensors(
     for item in plan.items:
         if item.tensor_data is not None:
             tensor = tensors[id(item)] = planner.resolve_data(item)
-            if not (
-                is_ordinary(tensor) and can_pickle(tensor.dtype) and tensor.device.type in devices
-            ):
+            if not (is_ordinary(tensor) and can_pickle(tensor.dtype)):
+                return None
+            if ("cpu" if tensor.is_cpu else "cuda") not in devices:
                 return None
     return tensors
 

@@ -19,7 +19,6 @@ from .._torch import chunks
 from .._torch.tensors import Piece, box, is_quantized
 from .._transfer.checksum import crc32
 from .._transfer.reading import Progress, Reading
-from .._transfer.stored import StoredTensor
 from .checkpoint import Checkpoint, TrustLevel
 from .items import dense_tensor, shortfall
 from .manifest import Entry, Manifest
@@ -84,15 +83,14 @@ class Folder(Checkpoint):
                         shapes[index] = tuple(chunk.sizes)
             ordered = self._in_file_order(wanted)
         for index, place in ordered:
-            archive = self.shards.item(index, place, reading.checked, reading).archive(self._decode)
-            dtype = self._manifest.entries[index.fqn].dtype
-            stored = dense_tensor(archive, dtype, shapes[index], reading.checked)
+            dtype, shape = self._manifest.entries[index.fqn].dtype, shapes[index]
+            stored = self.shards.tensor(index, place, dtype, shape, reading, self._decode)
             if stored is not None:
-                refuse(self._misfit(index, shapes[index], stored, archive.file.path))
+                refuse(self._misfit(index, shape, stored))
                 reading.add(stored.blob, [(stored, piece) for piece in wanted[index]])
                 continue
-            tensor = ZipFile(archive, None, self.trust, reading.checked).load().detach()
-            refuse(self._misfit(index, shapes[index], tensor, archive.file.path))
+            tensor = self.open_item(index).load().detach()
+            refuse(self._misfit(index, shape, tensor))
             for corner, target in () if reading.only_check else wanted[index]:
                 target.copy_(tensor[box(corner, target.shape)])
         reading.wait()
@@ -160,7 +158,7 @@ class Folder(Checkpoint):
         if not found and shape is not None:
             dtype = self._manifest.entries[index.fqn].dtype
             if stored := dense_tensor(item.archive, dtype, shape, checked=False):
-                yield from self._misfit(index, shape, stored, item.path)
+                yield from self._misfit(index, shape, stored)
 
     def _gaps(self, entry: Entry, shapes: dict[Any, tuple[int, ...]]) -> Iterator[Damage]:
         """Checks that the metadata accounts for all of an entry, and notes its chunks' shapes."""
@@ -173,14 +171,17 @@ class Folder(Checkpoint):
         elif entry.shape is not None and not chunks.tiles(tuple(entry.shape), boxes):
             yield self._damage(entry.key, _UNCOVERED)
 
-    def _misfit(self, index: Any, shape: Any, found: StoredTensor, path: str) -> list[Damage]:
+    def _misfit(self, index: Any, shape: Any, found: Any) -> list[Damage]:
         """An item can be intact and still not be the one that the metadata describes."""
         key, dtype = index.fqn, self._manifest.entries[index.fqn].dtype
+        if found.shape == shape and found.dtype == dtype:
+            return []
+        place = self.shards.places[index]
         # A planner may cast a tensor as it is written. A checksum shows that it is the right item.
-        is_recorded = self.shards.checksum(self.shards.places[index]) is not None
-        if tuple(found.shape) == shape and (found.dtype == dtype or is_recorded):
+        if found.shape == shape and self.shards.checksum(place) is not None:
             return []
         holds, belongs = f"{found.dtype} {list(found.shape)}", f"{dtype} {list(shape)}"
+        path = f"{self.path}/{place.relative_path}"
         return [Damage(path, key, f"the shard holds {holds} where {belongs} belongs")]
 
     def _only_index(self, entry: Entry) -> Any:

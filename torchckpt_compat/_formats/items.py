@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import struct
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import CheckpointError
 from .._storage.base import File, MemoryFile
@@ -15,14 +16,19 @@ from .._text import cause, show
 from .._torch.serialization import can_pickle, tensor_pickle
 from .._torch.tensors import contiguous_strides, is_quantized
 from .._transfer.checksum import crc32
-from .._transfer.stored import StoredTensor
+from .._transfer.stored import Blob, StoredTensor
 from .checkpoint import TrustLevel
 from .torch_file import ZipFile
-from .zip_archive import ZipArchive
+from .zip_archive import ZipArchive, digest_of
 
 _READ_AT_ONCE = 32 << 10  # A smaller item takes one read, and is parsed in memory.
+_NO_FILE = MemoryFile("", b"")
 # Undoes stream transforms such as compression. It gets their names and the stored stream.
 Decoder = Callable[[Any, Any], Any]
+
+
+class CutShardError(DamageError):
+    """A shard is shorter than the metadata says."""
 
 
 class Item:
@@ -33,7 +39,7 @@ class Item:
         self._is_plain_tensor = is_tensor and not self._transforms
         self._archive: ZipArchive | None = None
         if problem := shortfall(file, start, place.length):
-            raise self.error(problem)
+            raise CutShardError(Damage(file.path, key, problem))
         if self._length <= _READ_AT_ONCE or not self._is_plain_tensor:
             self._file, self._start = MemoryFile(file.path, file.read(start, self._length)), 0
 
@@ -76,6 +82,46 @@ class Item:
             return MemoryFile(self._file.path, stream.read(-1))
         except Exception as error:
             raise self.error(cause(error)) from error
+
+
+class Frame(NamedTuple):
+    """What small items with one dtype, shape and length have in common, so one parse serves all."""
+
+    head: bytes  # All that comes before the tensor's bytes, the pickle and byte order included.
+    length: int
+    checksum_at: int  # Where the directory has the checksum of the tensor's bytes.
+    pickle_checksum: int
+    example: StoredTensor
+
+    @classmethod
+    def around(cls, tensor: StoredTensor, archive: ZipArchive) -> Frame | None:
+        members, (file, start) = archive.members, tensor.blob.locate()
+        if archive.size > _READ_AT_ONCE or file is not archive.file:
+            return None
+        described = [members[name] for name in ("data.pkl", "byteorder") if name in members]
+        is_simple = [name for name in members if name.startswith("data")] == ["data.pkl", "data/0"]
+        if not is_simple or any(member.offset > start for member in described):
+            return None
+        example = dataclasses.replace(tensor, blob=Blob(_NO_FILE, "", 0, tensor.blob.size, None))
+        checksums = members["data/0"].crc_at, members["data.pkl"].crc
+        return cls(file.read(0, start), archive.size, *checksums, example)
+
+    def tensor_at(
+        self, file: File, start: int, key: str, expected: int | None
+    ) -> StoredTensor | None:
+        """None unless the item there has this frame, and the checksum that the record expects."""
+        head, length, at, pickle_checksum, example = self
+        data = file.read(start, length) if start >= 0 else b""
+        crc = int.from_bytes(data[at : at + 4], "little")
+        if len(data) != length or not data.startswith(head):
+            return None
+        if expected is not None and expected != digest_of(pickle_checksum, crc):
+            return None
+        blob = Blob(
+            MemoryFile(file.path, data), "data/0", len(head), example.blob.size, crc or None
+        )
+        blob.key = key
+        return StoredTensor(blob, example.dtype, example.shape, example.strides, example.offset)
 
 
 def dense_tensor(

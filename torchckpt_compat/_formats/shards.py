@@ -9,14 +9,12 @@ from .._storage.base import File, Storage
 from .._storage.damage import Damage, DamageError
 from .._storage.paths import stays_inside
 from .._transfer.reading import Reading
-from .items import Item
+from .._transfer.stored import StoredTensor
+from .items import Decoder, Frame, Item, dense_tensor
 from .trailer import Checksums
 
 _MAX_OPEN = 32
-
-
-class MissingShardError(DamageError):
-    pass
+_NONE: Mapping[int, int] = {}
 
 
 class Shards:
@@ -26,6 +24,7 @@ class Shards:
         self._open: dict[str, File] = {}
         self.versions: dict[str, object] = {}  # Of each shard, when it was first opened.
         self._has_changed = False
+        self._frames: dict[tuple[Any, ...], Frame | None] = {}
 
     def in_file_order(self, indices: Iterable[Any]) -> list[tuple[Any, Any]]:
         """Each index with its place."""
@@ -43,8 +42,39 @@ class Shards:
             item.expect(self.checksum(place))
         return item
 
+    def tensor(
+        self,
+        index: Any,
+        place: Any,
+        dtype: Any,
+        shape: tuple[int, ...],
+        reading: Reading,
+        decode: Decoder | None = None,
+    ) -> StoredTensor | None:
+        """The dense tensor in an item, or None if only torch can rebuild it.
+
+        `dtype` and `shape` are those that the metadata announces.
+        """
+        kind, expected = (
+            (dtype, shape, place.length),
+            self.checksum(place) if reading.checked else None,
+        )
+        if (frame := self._frames.get(kind)) is not None:
+            file = self.file(place.relative_path, index.fqn, reading)
+            if (stored := frame.tensor_at(file, place.offset, index.fqn, expected)) is not None:
+                return stored
+        archive = self.item(index, place, reading.checked, reading).archive(decode)
+        stored = dense_tensor(archive, dtype, shape, reading.checked)
+        if (
+            stored is not None
+            and frame is None
+            and not getattr(place, "transform_descriptors", None)
+        ):
+            self._frames[kind] = Frame.around(stored, archive)
+        return stored
+
     def checksum(self, place: Any) -> int | None:
-        return self._checksums.get(place.relative_path, {}).get(place.offset)
+        return self._checksums.get(place.relative_path, _NONE).get(place.offset)
 
     def file(self, name: str, key: str, reading: Reading | None = None) -> File:
         if name not in self._open:
@@ -73,4 +103,4 @@ class Shards:
         try:
             return shard.open()
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
-            raise MissingShardError(Damage(shard.path, key, "the shard is missing")) from error
+            raise DamageError(Damage(shard.path, key, "the shard is missing")) from error

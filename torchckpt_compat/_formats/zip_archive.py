@@ -10,6 +10,7 @@ import contextlib
 import errno
 import struct
 import zlib
+from typing import NamedTuple
 
 from .._storage.base import File, MemoryFile, Storage
 from .._storage.damage import DamageError, refuse
@@ -27,6 +28,17 @@ _END_64 = struct.Struct("<4s28xQQQ")  # The same.
 _END_SIZE, _LOCATOR_SIZE, _LONGEST_COMMENT = 22, 20, 0xFFFF
 TOO_LARGE = 0xFFFFFFFF  # In a size or an offset, it means that the real one is in a zip64 field.
 _STORED, _DEFLATED, _ENCRYPTED_OR_PATCHED = 0, 8, 0x61
+
+
+class Member(NamedTuple):
+    """An entry of the directory. Positions count from the start of the archive."""
+
+    method: int
+    crc: int
+    packed_size: int
+    size: int
+    offset: int
+    crc_at: int
 
 
 class Record(Blob):
@@ -69,14 +81,13 @@ class ZipArchive:
         count, length, offset = self._find_directory()
         self._limit = start + offset
         self._directory = file.read(self._limit, length)
-        # By name without the archive's own folder: method, CRC, packed size, size and offset.
-        self.members: dict[str, tuple[int, ...]] = {}
+        self.members: dict[str, Member] = {}  # By name, without the archive's own folder.
         self._read_directory(count)
 
     def record(self, name: str) -> Record:
         if name not in self.members:
             raise ValueError(f"the record {name} is missing")
-        method, crc, packed, size, offset = self.members[name]
+        method, crc, packed, size, offset, _ = self.members[name]
         # After `set_crc32_options(False)`, torch writes zeros.
         record = Record(
             self.file, name, self.start + offset, size, crc if crc or not size else None
@@ -88,7 +99,7 @@ class ZipArchive:
     def digest(self) -> int:
         """A checksum of the checksums of the pickle and of the tensor data."""
         names = [name for name in self.members if name.startswith("data")]
-        return digest_of(*[self.members[name][1] for name in names])
+        return digest_of(*[self.members[name].crc for name in names])
 
     def check_records(self) -> None:
         with Reading(checked=True) as reading:
@@ -122,6 +133,7 @@ class ZipArchive:
             signature, flags, method, crc, packed, size, name_length, extra, comment, offset = (
                 _CENTRAL.unpack_from(directory, at)
             )
+            crc_at = self._limit - self.start + at + 16
             at += _CENTRAL.size + name_length
             own_folder, _, name = directory[at - name_length : at].partition(b"/")
             if TOO_LARGE in (size, packed, offset):
@@ -132,7 +144,8 @@ class ZipArchive:
                 raise ValueError("its list of records is garbled")
             folder = own_folder if folder is None else folder
             if own_folder == folder and name and not name.endswith(b"/"):  # As torch looks them up.
-                self.members[name.decode("utf-8", "replace")] = method, crc, packed, size, offset
+                member = Member(method, crc, packed, size, offset, crc_at)
+                self.members[name.decode("utf-8", "replace")] = member
 
 
 def require_whole(draft: Storage) -> None:

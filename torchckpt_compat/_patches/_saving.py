@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._dcp import collector
 from .._engine import scopes, state
 from .._engine.attach import is_acting
 from .._engine.patch import Releases, release_of, runs_while_attached
@@ -54,9 +55,14 @@ def _save(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any
 
 
 def _guarded(wrapped: Wrapped, args: Args, kwargs: Kwargs) -> Any:
-    # Torch may write in further threads, which must find this patch on until the save ends.
-    is_large = is_acting("large_pickles")
-    with scopes.pin_for_all_threads("large_pickles") if is_large else contextlib.nullcontext():
+    from .._dcp.instance_hooks import overrides
+
+    with contextlib.ExitStack() as stack:
+        if is_acting("large_pickles"):  # Torch may write in further threads, which need it too.
+            stack.enter_context(scopes.pin_for_all_threads("large_pickles"))
+        writer = argument(args, kwargs, 1, "storage_writer")
+        if is_acting("direct_write") and not overrides(writer, "write_data"):
+            stack.enter_context(collector.paused())  # Torch's own `write_data` ends the pause.
         is_atomic, is_recorded = is_acting("safe_overwrite"), is_acting("recorded_save")
         if not (is_atomic or is_recorded):
             return wrapped(*args, **kwargs)
@@ -101,7 +107,10 @@ def _finish(wrapped: Wrapped, writer: Any, args: Args, kwargs: Kwargs) -> Any:
     save = GuardedSave.finishing(writer)
     if save is None:  # As when Megatron drives the writer itself.
         return wrapped(*args, **kwargs)
-    return save.publish(argument(args, kwargs, 0, "metadata"), argument(args, kwargs, 1, "results"))
+    with collector.paused(is_acting("direct_write")):
+        return save.publish(
+            argument(args, kwargs, 0, "metadata"), argument(args, kwargs, 1, "results")
+        )
 
 
 def _async_save(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:

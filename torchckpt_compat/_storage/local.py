@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 from .._errors import warn
 from .._text import show
 from .base import File, Status, Storage
+from .progress import watched
 
 _WRITE_BACK = 8 << 20
 # What a file system answers when it does not have an operation at all.
@@ -102,7 +103,7 @@ class LocalStorage(Storage):
     def create(self, sync: bool = True) -> Iterator[BinaryIO]:
         kind = _EagerFile if sync else io.BufferedWriter
         with open(self.path, "wb", buffering=0) as raw, kind(raw, 1 << 20) as file:
-            yield file
+            yield watched(file)
             if sync:
                 file.flush()
                 _flush(file.fileno())

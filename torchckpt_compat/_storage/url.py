@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from .base import File, Status, Storage
+from .progress import watched
 
 _BLOCK = 1 << 20  # Small reads fetch this many bytes, because the next one is usually near.
 # The names under which stores report a file's time and its version.
@@ -57,7 +58,7 @@ class UrlStorage(Storage):
         is_upload = self.files.async_impl
         file = self.files.open(self.inner_path, "wb", autocommit=not is_upload)
         try:
-            yield file
+            yield watched(file)
             file.close()
             if is_upload:
                 file.commit()

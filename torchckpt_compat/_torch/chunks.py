@@ -20,6 +20,14 @@ def overlaps(piece: Piece, chunks: Sequence[Any]) -> Iterator[tuple[Any, Box, Pi
     The box counts from the piece's corner, and the new piece's corner from the chunk's.
     """
     corner, shape = piece.corner, piece.tensor.shape
+    if len(chunks) == 1 and chunks[0].sizes == shape and chunks[0].offsets == corner:
+        if 0 not in shape:
+            yield (
+                chunks[0],
+                ((0,) * len(shape), tuple(shape)),
+                Piece((0,) * len(shape), piece.tensor),
+            )
+        return
     for axis, (start, size) in enumerate(zip(corner, shape)):  # Most chunks fail on the first axis.
         chunks = [
             chunk

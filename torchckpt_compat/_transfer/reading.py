@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -87,6 +88,7 @@ class Reading:
     ) -> None:
         """With `only_check`, no tensor is written to. `pinned` is for copies to a GPU."""
         self.checked, self.only_check = checked, only_check
+        self.has_failed = False
         self.unchecked = 0  # Blobs that were passed without a checksum.
         self._pinned, self._progress, self._on_damage = pinned, progress, on_damage
         self._workers = Workers()
@@ -109,6 +111,8 @@ class Reading:
         checked = self.checked and blob.crc is not None
         self.unchecked += not checked
         file, base = blob.locate()
+        if blob.size < _WORTH_A_THREAD and self._added_at_once(blob, file, base, wanted, checked):
+            return None
         started: list[_Started] = []
         for stored, piece in () if self.only_check else wanted:
             started += self._fill(file, base, stored, piece, checked)
@@ -134,9 +138,38 @@ class Reading:
             self._finish(*self._pending.popleft())
 
     def report(self, damage: Damage) -> None:
+        self.has_failed = True
         if self._on_damage is None:
             raise DamageError(damage)
         self._on_damage(damage)
+
+    def _added_at_once(
+        self,
+        blob: Blob,
+        file: File,
+        base: int,
+        wanted: Sequence[tuple[StoredTensor, Piece]],
+        checked: bool,
+    ) -> bool:
+        """The short way, for a small blob that is only checked or that is one whole tensor."""
+        target = None
+        if wanted and not self.only_check:
+            stored, (_, target) = wanted[0]
+            is_whole = len(wanted) == 1 and target.nbytes == blob.size
+            if not (is_whole and _has_same_layout(target, stored)):
+                return False
+        elif not checked:
+            return True
+        data = file.read(base, blob.size)
+        if len(data) != blob.size:
+            self.report(blob.damage("the file is cut short"))
+        elif checked and crc32(data) != blob.crc:
+            self.report(blob.wrong_checksum())
+        elif target is not None:
+            ctypes.memmove(target.data_ptr(), data, blob.size)
+            torch.autograd.graph.increment_version(target)
+        self._progress(blob.size)
+        return True
 
     def _fill(
         self, file: File, base: int, stored: StoredTensor, piece: Piece, checked: bool
@@ -227,6 +260,8 @@ def _has_same_layout(target: Any, stored: StoredTensor) -> bool:
         return False
     if target.is_inference():
         return False
+    if target.stride() == stored.strides and target.is_contiguous():
+        return True
     axes = sorted(zip(target.stride(), stored.strides, target.shape))
     run = 1
     for own, saved, size in axes:
