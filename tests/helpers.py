@@ -72,7 +72,7 @@ def run(*command, check=True, env=None, **options):
         env=env or environment(),
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=200,
         **options,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr

@@ -208,7 +208,7 @@ def test_large_tensors_that_differ_get_the_warning_too(two_ranks, tmp_path):
 def test_ranks_cannot_mix_two_checkpoints_or_wait_for_a_missing_file(two_ranks, tmp_path):
     def task(rank):
         for name in "01":
-            store({"w": shard(FULL)}, tmp_path / name)
+            store({"w": shard(FULL + int(name))}, tmp_path / name)
         store({"w": FULL}, tmp_path / "x0.pt")
         with pytest.raises(compat.CheckpointError, match="different checkpoints"):
             fetch(tmp_path / str(rank), {"w": shard(FULL)})

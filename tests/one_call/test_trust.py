@@ -12,7 +12,7 @@ import torch
 import torchckpt_compat as compat
 from torchckpt_compat._cli import main
 
-from helpers import edit_metadata
+from helpers import TORCH, edit_metadata
 from scenarios import save
 
 ONE = torch.ones(2)
@@ -146,6 +146,8 @@ def test_only_a_trusting_load_runs_the_code(tmp_path, monkeypatch, where):
         main(command)
         assert not os.path.exists("ran"), command
 
+    if where == "record_key" and TORCH < (2, 4):
+        return  # The dict is one item there, so no load looks at the record's keys.
     # The control: the marker is where a load finds it.
     with contextlib.suppress(Exception):
         compat.load_state_dict_from_disk(path, weights_only=False)

@@ -40,7 +40,7 @@ def state(step):
 
 
 def step_in(path):
-    with compat.unpatched():
+    with compat.unpatched(), compat.patched("load_write_back"):
         found = torch.load(path, weights_only=False) if path.is_file() else load(state(0), path)
     (step,) = {*found["a"].tolist(), *found["b"].tolist(), found["at"]["step"]}
     return step

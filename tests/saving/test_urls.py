@@ -71,7 +71,7 @@ def test_dcp_overwrites_safely_and_checks_what_it_loads(url, tmp_path, patches):
             dcp_save({**state(3), "x": Fails()}, f"{url}/x")
         _, shard_name = names(url)
         assert same(dcp_load(state(0), f"{url}/x"), state(2))
-        with compat.unpatched():
+        with compat.unpatched(), compat.patched("load_write_back"):
             assert same(dcp_load(state(0), f"{url}/x"), state(2))
         files_of(url).get_file(f"{url}/x/{shard_name}", str(tmp_path / "shard"))
         flip(tmp_path / "shard", (LARGE[5000:5004] * 2).numpy().tobytes())

@@ -12,6 +12,7 @@ import torchckpt_compat as compat
 from torchckpt_compat._torch import dcp as inner_dcp
 from torchckpt_compat._torch import serialization, tensors
 
+from helpers import TORCH
 from ranks import shard, sharded_tensor
 
 DTYPES = [
@@ -37,11 +38,10 @@ def records(data):
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (5,), (1, 300), (2, 3, 4, 5), (70_000,)])
 def test_a_tensors_pickle_is_predicted_byte_for_byte(dtype, shape):
     if not serialization.can_pickle(dtype):
-        with pytest.raises(KeyError):
-            saved(torch.empty(shape, dtype=dtype))
-    else:
-        real = records(saved(torch.empty(shape, dtype=dtype)))["data.pkl"]
-        assert serialization.tensor_pickle(dtype, shape) == real
+        assert TORCH < (2, 4)
+        pytest.skip("this torch does not say how it pickles the dtype, so the fast paths leave it")
+    real = records(saved(torch.empty(shape, dtype=dtype)))["data.pkl"]
+    assert serialization.tensor_pickle(dtype, shape) == real
 
 
 def test_torchs_loader_takes_our_records():

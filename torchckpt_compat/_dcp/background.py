@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 _running: dict[Any, str | None] = {}  # Each save's future, with its folder if that is known.
-_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_group: tuple[Any, Any] | None = None  # The default group that it was made under, and the group.
 
 
 def own_group() -> Any:
@@ -23,12 +23,12 @@ def own_group() -> Any:
     backend = str(dist.get_backend())
     if not any(name in backend for name in ("gloo", "nccl", "xccl", "undefined")):
         return None
-    # Torch keeps the group alive until `destroy_process_group`. Nothing here may outlast that.
-    group = _groups.get(dist.group.WORLD, lambda: None)()
-    if group is None:
-        group = dist.new_group(backend="gloo")
-        _groups[dist.group.WORLD] = weakref.ref(group)
-    return group
+    # The reference is strong on purpose. If `destroy_process_group` dropped the last one, the
+    # group would wait for its threads while holding the interpreter lock that they need.
+    global _group
+    if _group is None or _group[0]() is not dist.group.WORLD:
+        _group = weakref.ref(dist.group.WORLD), dist.new_group(backend="gloo")
+    return _group[1]
 
 
 def add(future: Any, folder: str | None) -> None:

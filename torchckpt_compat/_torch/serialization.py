@@ -45,7 +45,8 @@ def storage_dtype(class_name: str) -> Any:
 def why_torch_refuses(archive: Any) -> str | None:
     """Opens a zip stream as `torch.load` would, and returns the error if there is one."""
     try:
-        torch._C.PyTorchFileReader(archive).get_all_records()
+        reader = torch._C.PyTorchFileReader(archive)
+        reader.get_all_records(), reader.serialization_id()
     except (RuntimeError, UnicodeError) as error:
         return str(error).partition(". ")[0]
     return None
@@ -87,7 +88,7 @@ def load_records(records: Records, pickle_module: Any, weights_only: bool) -> An
 
 @functools.cache
 def can_pickle(dtype: Any) -> bool:
-    """Whether this torch can save a tensor of the dtype at all."""
+    """Whether `tensor_pickle` knows how this torch saves a tensor of the dtype."""
     newer: Any = getattr(torch.storage, "_new_dtypes", set)()
     return dtype in torch.storage._dtype_to_storage_type_map() or dtype in newer
 
