@@ -7,26 +7,37 @@ module runs at interpreter start-up, so everything heavy is loaded on first use.
 from . import _patches
 from ._engine import scopes as _scopes
 from ._engine.scopes import install, patched, uninstall, unpatched
-from ._errors import CheckpointError, CompatWarning, DamagedCheckpointError, UnreadKeysWarning
+from ._errors import (
+    CheckpointError,
+    CompatWarning,
+    DamagedCheckpointError,
+    UnreadKeysWarning,
+    UnreadTensorsWarning,
+)
 from ._version import __version__ as __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ._api.check import check_resume
     from ._api.load import load_state_dict_from_disk
     from ._api.save import save_state_dict_to_disk
     from ._engine.report import status
     from ._portable import portable
     from ._tree.opaque import opaque
+    from ._tree.per_rank import per_rank
 
 __all__ = [
     "CheckpointError",
     "CompatWarning",
     "DamagedCheckpointError",
     "UnreadKeysWarning",
+    "UnreadTensorsWarning",
+    "check_resume",
     "install",
     "load_state_dict_from_disk",
     "opaque",
     "patched",
+    "per_rank",
     "portable",
     "save_state_dict_to_disk",
     "status",
@@ -35,6 +46,8 @@ __all__ = [
 ]
 
 _LAZY = {
+    "check_resume": "_api.check",
+    "per_rank": "_tree.per_rank",
     "load_state_dict_from_disk": "_api.load",
     "opaque": "_tree.opaque",
     "portable": "_portable",
@@ -47,7 +60,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        if name not in ("opaque", "status"):
+        if name not in ("opaque", "per_rank", "status"):
             # First, because attaching imports modules of ours that must not be half-loaded.
             __import__("torch")
         return getattr(__import__(f"{__name__}.{_LAZY[name]}", fromlist=[name]), name)

@@ -27,6 +27,12 @@ class UnreadKeysWarning(CompatWarning):
     __module__ = "torchckpt_compat"
 
 
+class UnreadTensorsWarning(CompatWarning):
+    """A load left saved tensors behind, beside others that it read."""
+
+    __module__ = "torchckpt_compat"
+
+
 def warn(message: str, category: type[Warning] = CompatWarning) -> None:
     """Warns at the nearest caller outside this package and torch."""
     import warnings

@@ -61,7 +61,7 @@ def test_everything_that_each_release_wrote_loads(written_by, writer):
 @pytest.mark.parametrize("template", [None, {}])
 def test_torchs_refusal_of_the_old_format_stands_and_names_a_way_out(written_by, template):
     with pytest.raises(pickle.UnpicklingError, match=r"adam-old-format\.pt .* convert"):
-        fetch(written_by("2.1.2") / "adam-old-format.pt", template)
+        fetch(written_by("2.1.2") / "adam-old-format.pt", template, weights_only=True)
 
 
 @pytest.mark.parametrize("name", [".pt", ".hidden", "a\\.pt", "é/x.pt", "x", "a b.c.pt", "\udcff"])

@@ -114,9 +114,27 @@ def test_different_values_get_a_warning_and_rank_0s_is_kept(two_ranks, tmp_path,
     assert (state["seed"], state["rng"].item()) == (0, 0)
 
 
-def test_keys_that_only_another_rank_has_are_not_lost_in_silence(two_ranks, tmp_path):
-    first, _ = two_ranks(lambda rank: our_warnings(lambda: store({f"r{rank}": 1}, tmp_path / "x")))
-    assert "it lacks r1" in first[0]
+def test_keys_that_only_another_rank_has_are_gathered_into_the_file(two_ranks, tmp_path):
+    def task(rank):
+        state = {"c": {rank: FULL[rank]}, "l": [FULL] * (1 + rank), f"r{rank}": 1}
+        store(state if rank else {}, tmp_path / "empty")
+        return our_warnings(lambda: store(state, tmp_path / "x")), len(state["c"])
+
+    assert two_ranks(task) == [([], 1)] * 2
+    expected = {"c": {0: FULL[0], 1: FULL[1]}, "l": [FULL, FULL], "r0": 1, "r1": 1}
+    assert same(fetch(tmp_path / "x"), expected)
+    assert same(fetch(tmp_path / "empty"), {"c": {1: FULL[1]}, "l": [FULL, FULL], "r1": 1})
+
+
+def test_too_much_to_gather_points_to_a_folder(two_ranks, tmp_path):
+    def task(rank):
+        state = {f"r{rank}": torch.zeros(1).expand(1 << 27)}
+        with pytest.raises(ValueError, match='r1.* 256 MiB.*save_format="dcp"'):
+            store(state, tmp_path / "x")
+        return store({f"r{rank}": rank}, tmp_path / "x", save_format="dcp")
+
+    assert two_ranks(task) == [str(tmp_path / "x")] * 2
+    assert fetch(tmp_path / "x") == {"r0": 0, "r1": 1}
 
 
 class Broken:
@@ -161,7 +179,7 @@ FAILURES = {
     ),
     "A Box holds a DTensor": lambda rank, w, path: store({"w": Box(w)}, path, True),
     "sharded tensors w": lambda rank, w, path: store({"w": w}, path, True, "safetensors"),
-    "its state dict is empty": lambda rank, w, path: store({"n": 1} if rank else {}, path, True),
+    "different structures": lambda rank, w, path: store({"n": {"m": 1} if rank else 0}, path, True),
 }
 
 

@@ -118,8 +118,8 @@ def test_unread_keys_get_one_warning_that_can_be_an_error(tmp_path):
     assert state == {"offsets": {"a": 0}}
 
 
-def test_selecting_tensors_or_top_level_keys_gets_no_warning(tmp_path):
-    save({"model": {"a": ONE, "b": ONE, "n": 1}, "step": 3}, tmp_path)
+def test_selecting_top_level_keys_gets_no_warning(tmp_path):
+    save({"model": {"a": ONE, "n": 1}, "ema": {"a": ONE}, "step": 3}, tmp_path)
     assert same(load({"model": {"a": ZERO + 0}}, tmp_path), {"model": {"a": ONE}})
 
 

@@ -13,9 +13,15 @@ from .._formats.safetensors_file import DTYPES, write_safetensors
 from .._storage import file_commit
 from .._storage.base import Storage
 from .._storage.commit import refuse_read_only
-from .._storage.paths import is_part_of_folder
+from .._storage.paths import is_part_of_folder, warn_about_safetensors_name
 from .._text import show
+from .._tree.compact import compacted
 from .._tree.opaque import without_opaque
+from .._tree.rules import OnDisk
+
+
+class NotFlatError(ValueError):
+    """The state is more than safetensors can hold."""
 
 
 def check_destination(target: Storage, overwrite: bool) -> None:
@@ -38,12 +44,14 @@ def check_destination(target: Storage, overwrite: bool) -> None:
 def write_file(state: Any, target: Storage, overwrite: bool, save_format: str) -> None:
     check_destination(target, overwrite)
     tensors = flat_tensors(state) if save_format == "safetensors" else None
+    if tensors is None:
+        warn_about_safetensors_name(target.path)
     target.at(target.resolved()).parent.make_folder()
     with file_commit.replacing(target, overwrite) as draft, draft.create() as file:
         if tensors is not None:
             return write_safetensors(tensors, file)
         with plain_os_errors():
-            torch.save(state, file)
+            torch.save(compacted(state), file)
 
 
 @contextlib.contextmanager
@@ -61,10 +69,14 @@ def flat_tensors(state: Any) -> Mapping[str, Any]:
     """The state, if safetensors can hold it."""
     state = without_opaque(state)
     if not isinstance(state, Mapping):
-        raise ValueError(f"safetensors holds a flat dict of tensors, not a {type(state).__name__}.")
+        raise NotFlatError(
+            f"safetensors holds a flat dict of tensors, not a {type(state).__name__}."
+        )
     for key, value in state.items():
         if misfit := _misfit(key, value):
-            raise ValueError(f"safetensors holds a flat dict of tensors, but {show(key)} {misfit}.")
+            raise NotFlatError(
+                f"safetensors holds a flat dict of tensors, but {show(key)} {misfit}."
+            )
     return state
 
 
@@ -72,7 +84,7 @@ def _misfit(key: object, value: Any) -> str | None:
     if not isinstance(key, str) or key == "__metadata__":
         return f"is a key of type {type(key).__name__} that the format cannot hold"
     if not isinstance(value, torch.Tensor):
-        return f"is of type {type(value).__name__}"
+        return "is no tensor" if isinstance(value, OnDisk) else f"is of type {type(value).__name__}"
     if value.layout != torch.strided or value.is_meta or value.is_nested:
         return "is a sparse, nested or meta tensor"
     if str(value.dtype).removeprefix("torch.") not in DTYPES.values():

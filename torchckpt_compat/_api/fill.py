@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._dcp import collector
 from .._dcp.group import Group
 from .._engine import state
-from .._errors import CheckpointError
+from .._errors import CheckpointError, warn
 from .._formats.checkpoint import Checkpoint, TrustLevel
 from .._plan import apply, explain, ranks
 from .._plan.builders import Loaded
 from .._plan.plan import LoadPlan, Rules
 from .._plan.planning import plan_load
+from .._plan.rename import Rename, with_new_names
 from .._storage.damage import refuse
 from .._torch.tensors import Piece, is_meta, local_pieces, with_memory
 from .._transfer.reading import Reading
+from .._tree.per_rank import Rank
 from .._tree.stateful import StateDicts
 
 
 class CheckpointChanged(Exception):
     """Another process saved over the checkpoint. Every rank raises this, and may start again."""
+
+
+class Options(NamedTuple):
+    rename: Rename | None
+    strict: bool
+    rank: Rank
 
 
 class Fill:
@@ -30,11 +38,12 @@ class Fill:
     _checkpoint: Checkpoint | None
     _plan: LoadPlan | None
     _loaded: Loaded
+    _overflowed: dict[str, None]
     _targets: dict[str, list[Piece]]
 
-    def __init__(self, state: Any, objects: StateDicts, group: Group) -> None:
+    def __init__(self, state: Any, objects: StateDicts, group: Group, options: Options) -> None:
         self._state, self._objects, self._group = state, objects, group
-        self._is_touched = False
+        self._options, self._is_touched = options, False
 
     def run(self, open_: Callable[[], Checkpoint]) -> None:
         self._checkpoint = self._plan = None
@@ -82,11 +91,14 @@ class Fill:
     def _make_plan(self, open_: Callable[[], Checkpoint]) -> Any:
         checkpoint = self._checkpoint = open_()
         refuse(() if checkpoint.manifest_is_stored else checkpoint.damage(checksums=False))
-        rules = Rules(trusted=checkpoint.trust is TrustLevel.ANY)
-        plan = self._plan = plan_load(self._state, self._objects, checkpoint, rules)
-        if plan.missing:
+        rename, strict, rank = self._options
+        rules = Rules(trusted=checkpoint.trust is TrustLevel.ANY, partial=not strict, rank=rank)
+        plan = self._plan = plan_load(self._state, self._objects, checkpoint, rules, rename)
+        if plan.refusal:
+            raise CheckpointError(plan.refusal)
+        if plan.missing and strict:
             raise explain.missing_keys_error(plan.missing, plan.manifest, plan.template)
-        if plan.mismatched:
+        if plan.mismatched and strict:
             raise ValueError(explain.shapes_message(plan.mismatched))
         return checkpoint.digest, list(plan.reads), ranks.note(plan)
 
@@ -105,14 +117,16 @@ class Fill:
         if checkpoint.digest is None and self._group.size > 1 and checkpoint.was_replaced():
             raise CheckpointChanged
         keys = [key for key in plan.reads if key not in dropped]
-        values = checkpoint.read_values(list(filter(plan.manifest.is_pickle, keys)))
+        entries = plan.manifest.entries
+        pickles = [entries[key] for key in keys if entries[key].is_pickle]
+        values = checkpoint.read_values([entry.source for entry in pickles])
         tensors = list(filter(plan.manifest.is_tensor, keys))
         for key in tensors:
             if key not in plan.fresh and is_meta(plan.reads[key]):
                 plan.reads[key] = with_memory(plan.reads[key])
         self._loaded = apply.allocate(plan, dropped)
-        self._loaded.values.update(values)
-        self._targets = {key: local_pieces(plan.reads[key]) for key in tensors}
+        self._loaded.values.update((e.key, with_new_names(e, values[e.source])) for e in pickles)
+        self._targets = {entries[key].source: local_pieces(plan.reads[key]) for key in tensors}
         with Reading(checked=checkpoint.checked, only_check=True) as reading:
             checkpoint.read_tensors(self._targets, reading)
         if checkpoint.has_changed():
@@ -123,6 +137,7 @@ class Fill:
         self._is_touched = True
         with Reading(checked=False, pinned="cuda_transfer" in state.acting()) as reading:
             self._checkpoint.read_tensors(self._targets, reading)
+        self._overflowed = reading.overflowed
         if self._checkpoint.has_changed():
             raise CheckpointChanged
 
@@ -130,6 +145,11 @@ class Fill:
         plan = self._plan
         assert plan is not None
         for node in plan.template.metas:
-            if node.key in self._targets:
-                apply.put(node, plan.reads[node.key])
+            key = plan.tied.get(node.key, node.key)
+            if key in plan.reads and plan.manifest.entries[key].source in self._targets:
+                apply.put(node, plan.reads[key])
+        keys = {plan.manifest.entries[key].source: key for key in plan.narrowed}
+        self._loaded.overflowed = {keys.get(source, source): None for source in self._overflowed}
         apply.apply(plan, self._loaded)
+        if plan.missing or plan.mismatched:
+            warn(explain.kept_message(plan.missing, [key for key, _, _ in plan.mismatched]))

@@ -24,7 +24,7 @@ from .files import plain_os_errors
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    is_agreed = True  # The ranks' values have been compared already.
+    has_compared_ranks = True  # So `recorded_save` need not warn about values that differ.
 
     def __init__(self, differing: Collection[str]) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ from .._engine import scopes
 from .._errors import CheckpointError, CompatWarning, DamagedCheckpointError
 from .._text import cause, escape
 from .._version import __version__
-from .options import storage_options
+from . import options
 from .output import BAD_INPUT, FOUND, Result, emit, note
 
 _EXIT_CODES = "Exit codes: 0 all is well, 1 damage or differences were found, 2 bad input."
@@ -43,7 +43,9 @@ def parser() -> argparse.ArgumentParser:
             own.add_argument(path.lower(), metavar=path, help="a file, a folder or a URL")
         if paths:
             text = "for the file system of a URL, as in '{\"anon\": true}'"
-            own.add_argument("--storage-options", metavar="JSON", type=storage_options, help=text)
+            own.add_argument(
+                "--storage-options", metavar="JSON", type=options.storage_options, help=text
+            )
         own.add_argument("--json", default=argparse.SUPPRESS, **as_json)  # type: ignore[arg-type]
         return own
 
@@ -59,10 +61,25 @@ def parser() -> argparse.ArgumentParser:
             "--trust", action="store_true", help="unpickle any object, which can run code"
         )
     convert.add_argument(
-        "--to", choices=["torch", "dcp", "safetensors"], help="default: by DESTINATION's suffix"
+        "--to",
+        type=str.lower,
+        choices=["torch", "dcp", "safetensors", "huggingface"],
+        help="default: by DESTINATION's suffix",
     )
     convert.add_argument("--select", metavar="KEY", help="keep only this subtree, as in run.model")
     convert.add_argument("--portable", action="store_true", help="remove DDP and compile names")
+    convert.add_argument(
+        "--rename",
+        metavar="OLD=NEW",
+        type=options.rename_rule,
+        action="append",
+        default=[],
+        help="replace leading parts of keys; may be repeated",
+    )
+    convert.add_argument("--dtype", type=options.dtype_name, help="cast floating-point tensors")
+    convert.add_argument(
+        "--max-shard-size", metavar="SIZE", type=options.size, help="for huggingface; default: 5GB"
+    )
     convert.add_argument("--overwrite", action="store_true", help="replace DESTINATION")
     return top
 
@@ -91,7 +108,7 @@ def _run(arguments: argparse.Namespace) -> Result:
             command = importlib.import_module(f"{__name__}.{arguments.command}")
             if arguments.command == "status":
                 return command.run(arguments)
-            with scopes.freeze_for_thread(safe_load=True):
+            with scopes.freeze_for_thread(safe_load=True, moved_modules=True):
                 return command.run(arguments)
         except Exception as error:
             message = _explain(error)

@@ -11,13 +11,15 @@ from typing import Any
 from .._api import files
 from .._dcp.group import Group
 from .._engine import scopes
-from .._formats.checkpoint import TrustLevel
+from .._formats.checkpoint import Checkpoint, TrustLevel
 from .._formats.detect import open_checkpoint
 from .._plan.whole import load_whole
-from .._portable.copier import PortableCopier
 from .._storage.base import Storage
 from .._storage.paths import is_part_of_folder, without_suffix
 from .._storage.progress import watching_writes
+from .._text import listing
+from . import to_hugging_face
+from .changes import with_new_dtype, with_new_keys
 from .options import located
 from .output import FINE, Result, note, progress, size_text
 
@@ -25,35 +27,52 @@ from .output import FINE, Result, note, progress, size_text
 def run(arguments: argparse.Namespace) -> Result:
     destination = located(arguments, arguments.destination)
     target = arguments.to or _format_of(arguments.destination, destination)
+    if arguments.max_shard_size and target != "huggingface":
+        raise ValueError("--max-shard-size needs --to huggingface.")
     _writer(target).check_destination(destination, arguments.overwrite)
     trust = TrustLevel.ANY if arguments.trust else TrustLevel.PLAIN
     with open_checkpoint(located(arguments, arguments.source), trust) as source:
         _refuse_the_source(located(arguments, source.path), destination)
-        # Writing DCP items or safetensors can copy every tensor once more.
-        size = source.size
-        memory = size * (1 if target == "torch" else 2)
-        note(f"this needs up to {size_text(memory)} of memory, besides torch itself")
-        with progress("reading", size) as advance:
-            state = load_whole(source, arguments.select, advance)
-    if arguments.portable:
-        state = PortableCopier(snapshot=False).convert(state)
-    # Protocol 2, which stock torch reads without a warning.
-    patches = {"pickle_protocol_5": False, "portable_save": False, "atomic_save": False}
-    frozen = scopes.freeze_for_thread(large_pickles=True, **patches)
-    with frozen, progress("writing", size) as advance, watching_writes(advance):
-        _write(state, destination, target, arguments.overwrite)
+        if others := [file.name for file in source.other_files()]:
+            note(f"these are no part of the checkpoint, and are left behind: {listing(others)}")
+        if target == "huggingface":
+            memory = to_hugging_face.convert(source, destination, arguments)
+        else:
+            memory = _convert_whole(source, destination, target, arguments)
     data = {
         "source": source.path,
         "destination": destination.path,
         "format": target,
         "memory": memory,
+        "left_behind": others,
     }
     return Result(FINE, data, [f"Wrote {destination.path} ({target})"])
 
 
+def _convert_whole(
+    source: Checkpoint, destination: Storage, target: str, arguments: argparse.Namespace
+) -> int:
+    """Returns the memory that it announced."""
+    # A cast, or torch's own writer for a folder, can copy every tensor once more.
+    memory = source.size * (2 if arguments.dtype or target == "dcp" else 1)
+    note(f"this needs up to {size_text(memory)} of memory, besides torch itself")
+    with progress("reading", source.size) as advance:
+        state = load_whole(source, arguments.select, advance)
+    if source.has_changed():
+        raise ValueError(f"{source.path} was saved over during the conversion.")
+    state = with_new_dtype(with_new_keys(state, arguments), arguments.dtype)
+    # Protocol 2, which stock torch reads without a warning.
+    patches = {"pickle_protocol_5": False, "portable_save": False, "atomic_save": False}
+    frozen = scopes.freeze_for_thread(large_pickles=True, **patches)
+    with frozen, progress("writing", source.size) as advance, watching_writes(advance):
+        _write(state, destination, target, arguments.overwrite)
+    return memory
+
+
 def _writer(target: str) -> Any:
     """The module that writes a format. Importing DCP takes seconds, so that waits until here."""
-    return importlib.import_module(f"{files.__package__}.folders") if target == "dcp" else files
+    name = {"dcp": "folders", "huggingface": "hugging_face"}.get(target, "files")
+    return importlib.import_module(f"{files.__package__}.{name}")
 
 
 def _format_of(typed: str, destination: Storage) -> str:
@@ -84,9 +103,8 @@ def _write(state: Any, destination: Storage, target: str, overwrite: bool) -> No
     if target != "dcp":
         try:
             files.write_file(state, destination, overwrite, "pt" if target == "torch" else target)
-        except ValueError as error:
-            hint = " Pick a flat dict of tensors with --select." if target == "safetensors" else ""
-            raise ValueError(f"{error}{hint}") from error
+        except files.NotFlatError as error:
+            raise ValueError(f"{error} Pick a flat dict of tensors with --select.") from error
     elif isinstance(state, Mapping):
         _writer(target).write_folder(state, destination, overwrite, Group(alone=True))
     else:

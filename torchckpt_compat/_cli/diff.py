@@ -6,6 +6,7 @@ import argparse
 import bisect
 import contextlib
 import reprlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from .._transfer.reading import Progress
 from .._tree.fingerprint import fingerprint, flat_bits
 from .._tree.rules import is_tensor
 from .._tree.tree import Kind, Node, flat
-from .entries import ends, is_pickled, names_of, tree_of
+from .entries import ends, is_pickled, tree_of
 from .options import located
 from .output import FINE, FOUND, Result, progress, shortened, tensor_text
 
@@ -43,14 +44,12 @@ class _Side:
     def __init__(self, checkpoint: Checkpoint, value: Any, above: Names = ()) -> None:
         self.checkpoint, top = checkpoint, tree_of(value)
         self.leaves: dict[str, tuple[Names, Any]] = {}
-        for node in ends(top):
-            names = (*above, *names_of(node))
-            self.leaves[repr(names) if flat(names) in self.leaves else flat(names)] = (
-                names,
-                node.value,
-            )
+        paths = [((*above, *node.names), node.value) for node in ends(top)]
+        uses = Counter(flat(names) for names, _ in paths)
+        for names, leaf in paths:
+            self.leaves[repr(names) if uses[flat(names)] > 1 else flat(names)] = names, leaf
         containers = (node for node in top.walk() if node.children)
-        self.kinds = {(*above, *names_of(node)): _kind(node) for node in containers}
+        self.kinds = {(*above, *node.names): _kind(node) for node in containers}
 
     def read(self, value: Any) -> Any:
         is_unread = type(value) is Entry
@@ -77,7 +76,7 @@ def run(arguments: argparse.Namespace) -> Result:
                 open_checkpoint(located(arguments, path), trust, checked=False)
             )
             refuse(checkpoint.damage(checksums=False))
-            checkpoint.refine([""], None)
+            checkpoint.build_objects_for([""], None)
             sides.append(_Side(checkpoint, outline(checkpoint)))
         advance = stack.enter_context(progress("comparing", sides[0].checkpoint.size))
         found = list(_compare(*sides, advance=advance))

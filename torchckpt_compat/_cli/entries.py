@@ -25,8 +25,3 @@ def ends(top: Node) -> Iterator[Node]:
     """The leaves, and the empty dicts below the top."""
     is_empty_top = top.kind is Kind.DICT and not top.children
     return (node for node in top.walk() if not node.children and not is_empty_top)
-
-
-def names_of(node: Node) -> tuple[Any, ...]:
-    """The dict keys and positions that lead to a node."""
-    return tuple(reversed([part.name for part in (node, *node.above())][:-1]))

@@ -19,7 +19,7 @@ from .._plan.whole import outline
 from .._text import count, show
 from .._tree.rules import is_tensor
 from .._tree.tree import Node, flat
-from .entries import ends, is_pickled, names_of, tree_of
+from .entries import ends, is_pickled, tree_of
 from .findings import findings
 from .options import located
 from .origin import origin
@@ -80,7 +80,7 @@ def _protocol(checkpoint: Any) -> int | None:
 
 
 def _entry(checkpoint: Checkpoint, node: Node) -> dict[str, Any]:
-    key, value = flat(names_of(node)), node.value
+    key, value = flat(node.names), node.value
     if is_tensor(value):
         dtype = str(value.dtype).removeprefix("torch.")
         return {

@@ -31,7 +31,9 @@ class Agreement(NamedTuple):
     is_sharded: bool
     is_empty: bool
     differing: list[str]
-    warnings: list[str]
+    elsewhere: dict[
+        str, int
+    ]  # For one file: the keys that rank 0 lacks, each with a rank that has it.
 
 
 def digests(items: Iterable[tuple[str, Any]], sample: bool) -> dict[str, bytes]:
@@ -57,7 +59,7 @@ def differing(per_rank: Iterable[Mapping[str, bytes]]) -> list[str]:
 def differing_message(keys: Sequence[str], whose: str) -> str:
     return (
         f"Ranks hold different values under {listing(keys)}, and {whose} is saved. "
-        "Give per-rank state a key for each rank."
+        "Wrap state that differs between ranks in torchckpt_compat.per_rank()."
     )
 
 
@@ -81,21 +83,11 @@ def agree(requests: list[Request]) -> Agreement:
                 )
     sharded = any(request.is_sharded for request in requests)
     empty = all(request.is_empty for request in requests)
-    if requests[0].is_empty and not empty and not sharded:
-        raise ValueError(
-            "Nothing is sharded, so rank 0 writes the file, but its state dict is empty while "
-            "another rank's is not. Nothing was written."
-        )
     keys = differing(request.digests for request in requests)
-    everyones = {key: None for request in requests for key in request.digests}
-    lost = [] if sharded else [key for key in everyones if key not in requests[0].digests]
-    warnings = [differing_message(keys, "only the lowest rank's")] if keys else []
-    if lost:
-        warnings.append(
-            f"Nothing is sharded, so rank 0 writes the file, and it lacks {listing(lost)}. "
-            "Gather that state on rank 0, or use dcp.save."
-        )
-    return Agreement(sharded, empty, keys, warnings)
+    owners: dict[str, int] = {}
+    for rank, request in enumerate(() if sharded else requests):
+        owners.update((key, rank) for key in request.digests if key not in owners)
+    return Agreement(sharded, empty, keys, {key: rank for key, rank in owners.items() if rank})
 
 
 def _is_cheap(tensor: Any) -> bool:

@@ -11,9 +11,11 @@ import torch
 
 from .._plan import apply
 from .._plan.plan import LoadPlan
+from .._torch.casts import can_overflow, overflows
 from .._tree.containers import ABSENT
 from .instance_hooks import InstanceHooks, overrides
 
+COMMITTED_KEYS = "_torchckpt_compat_commits"  # On a planner: those that need `commit_tensor`.
 _SLOT = "_torchckpt_compat_item"
 Report = Callable[[str, list[str]], None]  # A rule's name, and the keys that it changed.
 
@@ -26,6 +28,8 @@ class Assembly:
         self._loaded = apply.allocate(plan, dropped)
         planner.state_dict.update((key, plan.reads[key]) for key in plan.fresh - dropped)
         self._pending: Counter[str] = Counter()  # Items that the plan waits for.
+        self._risky: dict[str, Any] = {}  # The saved dtype of each key whose cast can overflow.
+        self._targets: dict[int, Any] = {}  # Where those go, by the read item's `id()`.
 
     def wait_for(self, items: list[Any]) -> None:
         """Applies the plan after the last of the final read items that it needs."""
@@ -37,6 +41,10 @@ class Assembly:
         # Such a planner may read into a tensor of its own, and put that in our tensor's place.
         commits = set(plan.fresh) if overrides(self._planner, "commit_tensor") else set()
         commits.update(key for key, target in plan.reads.items() if _is_quantized(target))
+        if plan.rules.structure and not overrides(self._planner, "resolve_tensor", "commit_tensor"):
+            dtypes = {key: plan.manifest.entries[key].dtype for key in plan.narrowed}
+            self._risky = {k: d for k, d in dtypes.items() if can_overflow(d, plan.reads[k].dtype)}
+        commits.update(self._risky)
         pickles = set(filter(plan.manifest.is_pickle, plan.staged))
         self._pending = Counter(key for key in keys if key in commits or key in pickles)
         if not self._pending:
@@ -44,6 +52,8 @@ class Assembly:
         self._hooks.add("load_bytes", self._load_bytes)
         if commits:
             self._hooks.add("commit_tensor", self._commit_tensor)
+            self._hooks.add("resolve_tensor", self._resolve_tensor)
+            self._hooks.remember(COMMITTED_KEYS, commits)
 
     def _load_bytes(self, load_bytes: Callable[..., None], read_item: Any, value: Any) -> None:
         """Lets the planner decode the item as usual, but into a slot of ours."""
@@ -59,9 +69,21 @@ class Assembly:
                 item = self._plan.template.root.value.pop(_SLOT, ABSENT)
             self._received(key, item if planner.flatten_state_dict else planner.state_dict[key])
 
+    def _resolve_tensor(self, resolve: Callable[..., Any], read_item: Any) -> Any:
+        """Has a risky tensor read in its saved dtype, so that the cast can be examined."""
+        target, key = resolve(read_item), read_item.dest_index.fqn
+        if key not in self._risky:
+            return target
+        self._targets[id(read_item)] = target.detach()
+        return torch.empty(target.shape, dtype=self._risky[key], device="cpu")
+
     def _commit_tensor(self, commit: Callable[..., None], read_item: Any, tensor: Any) -> None:
-        commit(read_item, tensor)
         key = read_item.dest_index.fqn
+        if (target := self._targets.pop(id(read_item), None)) is not None:
+            if overflows(tensor, target.dtype):
+                self._loaded.overflowed[key] = None
+            tensor = target.copy_(tensor)
+        commit(read_item, tensor)
         with self._lock:
             if key in self._pending:
                 target = self._planner.state_dict[key]

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-_running: dict[Any, str | None] = {}  # Each save's future, with its folder if that is known.
+from .._torch.dcp import longest_timeout
+
+_running: dict[Any, list[Any]] = {}  # Each save's future, with what the save uses.
 _group: tuple[Any, Any] | None = None  # The default group that it was made under, and the group.
 
 
@@ -27,18 +29,23 @@ def own_group() -> Any:
     # group would wait for its threads while holding the interpreter lock that they need.
     global _group
     if _group is None or _group[0]() is not dist.group.WORLD:
-        _group = weakref.ref(dist.group.WORLD), dist.new_group(backend="gloo")
+        _group = (
+            weakref.ref(dist.group.WORLD),
+            dist.new_group(backend="gloo", timeout=longest_timeout()),
+        )
     return _group[1]
 
 
-def add(future: Any, folder: str | None) -> None:
-    _running[future] = folder
+def add(future: Any, resources: list[Any]) -> None:
+    """`resources` are what another save must wait for: a folder, a process group, a stager."""
+    _running[future] = [resource for resource in resources if resource is not None]
     future.add_done_callback(lambda done: _running.pop(done, None))
 
 
-def running(folder: str | None = None) -> list[Any]:
-    """The futures of this process's unfinished saves: all of them, or those to one folder."""
-    return [future for future, own in list(_running.items()) if folder in (None, own)]
+def running(resources: list[Any]) -> list[Any]:
+    """The futures of this process's unfinished saves that use any of the resources."""
+    saves = list(_running.items())
+    return [future for future, used in saves if any(resource in used for resource in resources)]
 
 
 def wait_for(futures: list[Any]) -> None:

@@ -45,7 +45,7 @@ def check_metadata(reader: Any, is_for_one_rank: bool) -> None:
     try:
         data, version = (folder / METADATA).read_all() if folder else (b"", None)
     except OSError:
-        return  # Torch has its own words for that.
+        return  # Torch's own read fails next, with the error that callers expect.
     checksums = checksums_in(data, f"{reader.path}/{METADATA}")
     if data and not is_for_one_rank:
         vars(reader)[_ATTRIBUTE] = tuple(_Opened(str(reader.path), version, crc32(data), checksums))
@@ -68,7 +68,9 @@ def checking_items(reader: Any, requests: list[Any]) -> Iterator[None]:
         if not checksums_of(reader):
             _require_same_save(reader, _PARTLY)
     except Exception as error:
-        damage = error if isinstance(error, DamagedCheckpointError) else checker.suspicion()
+        damage = (
+            error if isinstance(error, DamagedCheckpointError) else checker.damage_in_last_item()
+        )
         if damage is None and not isinstance(error, FileNotFoundError):
             raise
         _require_same_save(reader, _PARTLY)
@@ -82,7 +84,7 @@ class _Checker:
         self._reader, self._requests = reader, requests
         self._last: DamageError | ZipArchive | None = None
 
-    def suspicion(self) -> DamageError | None:
+    def damage_in_last_item(self) -> DamageError | None:
         """Why the last item may have failed in torch.
 
         A planner can have a format of its own, so an item is not damaged just for being no zip.
@@ -115,7 +117,10 @@ class _Checker:
         if len(data) < place.length:
             raise DamageError(Damage(path, key, "the shard is cut short"))
         item = Item(MemoryFile(path, data), 0, place, key, request.type.name == "TENSOR")
-        item.expect(checksums_of(reader).get(place.relative_path, {}).get(place.offset))
+        expected = checksums_of(reader).get(place.relative_path, {}).get(place.offset)
+        item.expect(expected)
+        if expected is not None and request.type.name != "TENSOR":  # That covered every byte.
+            return io.BytesIO(data)
         try:
             archive = item.archive(
                 lambda *how: reader.transforms.transform_load_stream(request, *how)

@@ -15,6 +15,7 @@ from .._storage.base import Storage
 from .._torch.tensors import Piece, is_ordinary
 from .._transfer.reading import Reading
 from .._transfer.stored import StoredTensor
+from .assembly import COMMITTED_KEYS
 
 
 class DirectRead:
@@ -40,6 +41,8 @@ class DirectRead:
 
     def _read(self, requests: list[Any], place: Any, planner: Any) -> bool:
         """Takes all the requests for one item, or none."""
+        if requests[0].dest_index.fqn in vars(planner).get(COMMITTED_KEYS, ()):
+            return False
         pieces = []
         for request in requests:
             target: Any = planner.resolve_tensor(request) if request.type.name == "TENSOR" else None

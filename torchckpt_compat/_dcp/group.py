@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from .._errors import CheckpointError
 from .._text import cause
+from .._tree.per_rank import Rank
 
 
 class Group:
@@ -19,6 +20,9 @@ class Group:
         self.is_alone = not together
         self.rank = dist.get_rank(process_group) if together else 0  # -1 outside the group.
         self.size = dist.get_world_size(process_group) if together and self.rank >= 0 else 1
+
+    def as_rank(self) -> Rank:
+        return Rank(max(self.rank, 0), self.size)
 
     def step(
         self,

@@ -25,7 +25,7 @@ from .._storage.base import Storage
 from .._storage.local import LocalStorage
 from .._text import listing
 from .._torch import dcp
-from . import agreement, notes
+from . import agreement, known, notes
 from .direct_write import CHECKSUM
 from .instance_hooks import swapped
 
@@ -50,12 +50,12 @@ class GuardedSave:
         self._sync = getattr(writer, "sync_files", True)
         # On every rank.
         self._token, self._claim_name = "", ""
-        self._outdated: list[Storage] = []
+        self._old_local_shards: list[Storage] = []
         # On the coordinator.
         self._commit: commit.Commit | None = None
         self._notes: list[notes.Note | None] = []
         self._checksums: dict[str, dict[int, int]] = defaultdict(dict)
-        self._is_usual = True
+        self._has_torchs_prefixes = True
         self.has_recorded = False
 
     @property
@@ -84,7 +84,7 @@ class GuardedSave:
         finally:
             if self._commit is not None:
                 self._commit.close(has_failed)
-        for shard in self._outdated:
+        for shard in self._old_local_shards:
             with contextlib.suppress(OSError):
                 shard.remove()
         return metadata
@@ -93,7 +93,10 @@ class GuardedSave:
     def finishing(writer: Any) -> GuardedSave | None:
         """The save whose writer is in `finish` in this thread."""
         save = getattr(_finishing, "save", None)
-        return save if save is not None and save._writer is writer else None
+        if save is None or save._writer is not writer:
+            return None
+        folder = known.folder_of(writer)
+        return save if folder is not None and folder.path == save._folder.path else None
 
     def publish(self, metadata: Any, results: list[list[Any]]) -> None:
         """Takes the place of the `finish` of torch's own writer, also under a subclass's."""
@@ -111,6 +114,7 @@ class GuardedSave:
 
     def _prepare_local_plan(self, plan: Any) -> Any:
         plan = self._writer.prepare_local_plan(plan)
+        self._folder = known.folder_of(self._writer) or self._folder  # Its set-up may change it.
         if not self._is_recorded:
             return plan
         return _with_note(plan, notes.of_rank(self._state, self._planner, self._compare_ranks))
@@ -124,8 +128,10 @@ class GuardedSave:
     def _prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         plans = self._writer.prepare_global_plan(plans)
         prefixes = [getattr(plan.storage_data, "prefix", None) for plan in plans]
-        self._is_usual = all(type(p) is str and _USUAL_PREFIX.fullmatch(p) for p in prefixes)
-        if not (self._is_atomic and self._is_usual):
+        self._has_torchs_prefixes = all(
+            type(p) is str and _USUAL_PREFIX.fullmatch(p) for p in prefixes
+        )
+        if not (self._is_atomic and self._has_torchs_prefixes):
             return plans
         self._commit = commit.Commit(self._folder, self._sync)
         return [_with_note(plan, (self._commit.token, self._commit.claim_name)) for plan in plans]
@@ -140,7 +146,7 @@ class GuardedSave:
         if self._token:
             if (folder / self._claim_name).kind is None:
                 # This node has a disk of its own, which the coordinator cannot tidy.
-                self._outdated = commit.shards_of_rank(folder, plan.storage_data.prefix)
+                self._old_local_shards = commit.shards_of_rank(folder, plan.storage_data.prefix)
             prefix = copy.copy(plan.storage_data)
             vars(prefix)["prefix"] += f"{self._token}_"
             plan = dataclasses.replace(plan, storage_data=prefix)
@@ -171,7 +177,8 @@ class GuardedSave:
         places = {result.index: result.storage_data for result in results}
         if self._is_atomic and self._sync:  # Before 2.16, torch syncs before its last flush.
             for name in {place.relative_path for place in places.values()}:
-                (self._folder / name).sync()
+                with contextlib.suppress(FileNotFoundError):  # A subclass may have moved it.
+                    (self._folder / name).sync()
         if not self._is_recorded:
             return
         by_index = {result.index: result for result in results}
@@ -186,7 +193,10 @@ class GuardedSave:
             if (checksum := vars(result).get(CHECKSUM)) is not None:
                 place = result.storage_data
                 self._checksums[place.relative_path][place.offset] = checksum
-        outer, _finishing.save = getattr(_finishing, "save", None), self if self._is_usual else None
+        outer, _finishing.save = (
+            getattr(_finishing, "save", None),
+            self if self._has_torchs_prefixes else None,
+        )
         try:
             self._writer.finish(metadata=metadata, results=results)
         finally:

@@ -30,6 +30,13 @@ def folder_of(reader_or_writer: Any) -> Storage | None:
 def writes_torch_items(writer: Any) -> bool:
     """False for the safetensors format, and for a writer that has a format of its own."""
     form = getattr(getattr(writer, "serialization_format", None), "name", "TORCH_SAVE")
-    return form == "TORCH_SAVE" and not (
-        overrides(writer, "write_data") and overrides(writer, "finish")
+    # A `write_data` that only adds to torch's, as for logging, has to name it.
+    code = getattr(type(writer).write_data, "__code__", None)
+    has_own_data = overrides(writer, "write_data") and "write_data" not in getattr(
+        code, "co_names", ()
     )
+    return form == "TORCH_SAVE" and not (has_own_data and overrides(writer, "finish"))
+
+
+def names_its_metadata(writer: Any) -> bool:
+    return hasattr(writer, "_get_metadata_path") and overrides(writer, "_get_metadata_path")

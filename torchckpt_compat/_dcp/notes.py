@@ -25,7 +25,7 @@ def of_rank(state: Any, planner: Any, compare_ranks: bool) -> Note:
     return {
         "containers": _containers(state, planner),
         "digests": agreement.digests(values.items(), sample=False) if compare_ranks else {},
-        "dtypes": {key: own.dtype for key, own in tensors if isinstance(own, torch.Tensor)},
+        "dtypes": {key: t.dtype for key, t in tensors if isinstance(t, torch.Tensor)},
     }
 
 

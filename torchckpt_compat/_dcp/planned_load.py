@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._errors import warn
+from .._errors import CheckpointError, warn
 from .._formats.metadata import manifest_of
 from .._plan import apply, explain, ranks
 from .._plan.edits import Edits
@@ -80,6 +80,8 @@ class PlannedLoad:
             planner.state_dict.pop(key, None)
             planner.mappings.pop(key, None)
         plan = self._compare()
+        if plan.refusal:
+            raise CheckpointError(plan.refusal)
         if plan.missing and not plan.rules.partial:
             raise explain.missing_keys_error(plan.missing, plan.manifest, plan.template)
         mismatched = plan.mismatched if plan.rules.structure else []

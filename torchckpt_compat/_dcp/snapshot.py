@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ from .._torch.tensors import (
 from .._transfer import staging
 from .._transfer.workers import Workers
 from .._transfer.writing import host_copy
-from .._tree.containers import SCALARS, substitute
+from .._tree.containers import SCALARS, emptied, substitute
 from .._tree.rules import DCP
 from .._tree.tree import Kind, Node, Tree
 
@@ -53,7 +54,7 @@ class Snapshot:
         tree = Tree(state, DCP, ambiguous=())
         try:
             if tree.collisions:
-                raise ValueError("Torch has its own words for keys that collide.")
+                raise ValueError("Two paths have one flat key.")
             with contextlib.closing(Workers()) as self._workers:
                 self.skeleton = self._copy(tree.root)
         finally:
@@ -63,7 +64,10 @@ class Snapshot:
         if node.kind is Kind.LIST:
             return [self._copy(child) for child in node.children.values()]
         if node.kind is Kind.DICT:
-            mapping = record.empty_as_recorded(node)
+            # The copy may be pickled to another process, which a lambda or a local class is not.
+            kind = type(node.value)
+            is_named = not issubclass(kind, defaultdict) and "<locals>" not in kind.__qualname__
+            mapping = emptied(node.value) if is_named else record.empty_as_recorded(node)
             for child in node.children.values():
                 mapping[child.name] = self._copy(child)
             return mapping

@@ -62,7 +62,8 @@ def update() -> None:
         if ticket >= _latest:
             _latest = ticket
             _applied = frozenset(name for name in wanted if _is_active(name))
-            for path, target in list(_targets.items()):
+            # Twice, because two paths can name one class, and the inner wrapper comes off last.
+            for path, target in list(_targets.items()) * 2:
                 target.update(steps.get(path, {}))
                 if dynamo is not None:
                     target.hide_from_compiler(dynamo.disable)

@@ -19,6 +19,10 @@ def acted(name: str, what: str) -> None:
     _logger.info("%s: %s", name, what)
 
 
+def log(message: str) -> None:
+    _logger.info("%s", message)
+
+
 @dataclass(frozen=True)
 class PatchStatus:
     name: str

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import Any
 
 from .._errors import CheckpointError
+from .._storage.base import Storage
 from .._storage.damage import Damage
 from .._torch.tensors import Piece
 from .._transfer.reading import Progress, Reading
@@ -21,6 +22,12 @@ class TrustLevel(Enum):
     DEFAULT = auto()  # In a file, also what `weights_only=True` allows. A DCP folder is trusted.
     WEIGHTS_ONLY = auto()  # Exactly what torch's `weights_only=True` allows.
     ANY = auto()
+
+    @classmethod
+    def of(cls, weights_only: bool | None) -> TrustLevel:
+        if weights_only is None:
+            return cls.DEFAULT
+        return cls.WEIGHTS_ONLY if weights_only else cls.ANY
 
 
 class NeedsTrustError(CheckpointError):
@@ -72,11 +79,17 @@ class Checkpoint(ABC):
         """What is in a pickled entry, with no object built."""
         return self.manifest.entries[key].value
 
+    def other_files(self) -> list[Storage]:
+        """What else is in its folder."""
+        return []
+
     def stored_size(self, key: str) -> int:
         """The bytes that a pickled entry takes, if it is stored apart."""
         return 0
 
-    def refine(self, keys: Collection[str], resolve: Callable[[Any], Any] | None) -> bool:
+    def build_objects_for(
+        self, keys: Collection[str], resolve: Callable[[Any], Any] | None
+    ) -> bool:
         """Builds the pickled objects that hide any of these flat keys from the manifest.
 
         Returns whether the manifest changed. `resolve` gives a stateful object's state.

@@ -11,8 +11,11 @@ from .._storage.base import File, Storage
 from .._storage.damage import LFS_POINTER, is_lfs_pointer
 from .._storage.paths import METADATA, is_part_of_folder, without_suffix
 from .._text import listing, show
+from . import hugging_face
 from .checkpoint import Checkpoint, TrustLevel
+from .hugging_face import HuggingFaceFolder
 from .safetensors_file import MAX_HEADER, SafetensorsFile
+from .single_file import SingleFile
 from .torch_file import OLD_MAGIC, OldFile, ZipFile, parsing
 from .zip_archive import LOCAL, ZipArchive
 
@@ -35,14 +38,38 @@ def open_checkpoint(storage: Storage, trust: TrustLevel, checked: bool = True) -
     """Without `checked`, reads do not compare checksums."""
     storage = _meant(storage)
     kind = storage.kind
-    if kind == "folder":
-        if not _is_dcp(storage):
-            raise _explain_folder(storage)
+    if kind == "other":
+        raise CheckpointError(f"{show(storage.path, 1000)} is a device or a pipe, not a file.")
+    if kind == "folder" and _is_dcp(storage):
         from .folder import Folder  # Importing DCP takes seconds.
 
         return Folder(storage, trust, checked)
-    if kind == "other":
-        raise CheckpointError(f"{show(storage.path, 1000)} is a device or a pipe, not a file.")
+
+    def open_(file: Storage) -> SingleFile:
+        return open_file(file, trust, checked)
+
+    if kind == "folder":
+        names = storage.names()
+        entry = hugging_face.entry_point(names)
+        if entry is None and not any(map(hugging_face.SLICE.fullmatch, names)):
+            raise hugging_face.why_incomplete(storage, names) or _explain_folder(storage)
+        return HuggingFaceFolder(storage, entry, open_, trust, checked)
+    if storage.name.endswith(hugging_face.INDEX_SUFFIX):
+        return HuggingFaceFolder(storage.parent, storage.name, open_, trust, checked)
+    if hugging_face.SLICE.fullmatch(storage.name):  # One rank's slices stand for their folder.
+        return HuggingFaceFolder(storage.parent, None, open_, trust, checked)
+    single = open_(storage)
+    if isinstance(single, SafetensorsFile) and any(map(any, single.corners.values())):
+        single.close()
+        raise CheckpointError(
+            f"{show(storage.path, 1000)} holds one rank's slices of its tensors. Put it beside the "
+            "other ranks' files, under the name that torch gave it."
+        )
+    return single
+
+
+def open_file(storage: Storage, trust: TrustLevel, checked: bool) -> SingleFile:
+    """A torch or safetensors file by itself, whatever its name."""
     file = storage.open()
     try:
         return _open_file(file, storage, trust, checked)
@@ -71,7 +98,7 @@ def _meant(storage: Storage) -> Storage:
     return storage.parent if status.kind == "file" and is_part_of_folder(storage.path) else storage
 
 
-def _open_file(file: File, storage: Storage, trust: TrustLevel, checked: bool) -> Checkpoint:
+def _open_file(file: File, storage: Storage, trust: TrustLevel, checked: bool) -> SingleFile:
     head, where = file.read(0, 512), show(file.path, 1000)
     if head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= MAX_HEADER:
         return SafetensorsFile(file, storage, trust, checked)

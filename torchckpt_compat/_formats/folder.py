@@ -12,8 +12,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from .._errors import CheckpointError, DamagedCheckpointError
 from .._storage.base import Storage
+from .._storage.claims import SUFFIX
 from .._storage.damage import LFS_POINTER, Damage, DamageError, is_lfs_pointer, refuse
-from .._storage.paths import METADATA
+from .._storage.paths import METADATA, is_part_of_folder
 from .._text import cause, show
 from .._torch import chunks
 from .._torch.tensors import Piece, box, is_quantized
@@ -92,7 +93,7 @@ class Folder(Checkpoint):
             tensor = self.open_item(index).load().detach()
             refuse(self._misfit(index, shape, tensor))
             for corner, target in () if reading.only_check else wanted[index]:
-                target.copy_(tensor[box(corner, target.shape)])
+                reading.copy(index.fqn, target, tensor[box(corner, target.shape)])
         reading.wait()
 
     def require_complete(self, entries: Iterable[Entry]) -> None:
@@ -130,6 +131,14 @@ class Folder(Checkpoint):
                     yield from self._damage_in_item(index, shapes.get(index), progress)
             except DamageError as error:
                 yield error.damage
+
+    def other_files(self) -> list[Storage]:
+        folder, shards = (
+            self._metadata_file.parent,
+            {p.relative_path for p in self.shards.places.values()},
+        )
+        names = sorted(set(folder.names()) - shards)
+        return [folder / n for n in names if not is_part_of_folder(n) and not n.endswith(SUFFIX)]
 
     def has_changed(self) -> bool:
         """An atomic overwrite gives its shards new names, so those that are open stay whole."""

@@ -19,7 +19,7 @@ _DESCRIPTOR, _ZIP_64, _PADDING = b"PK\x07\x08", 1, 0x4246
 _DATE = 0x21  # The first day that the format has.
 
 
-class _Frame(NamedTuple):
+class _Envelope(NamedTuple):
     """The bytes around a tensor's data, cut where its checksum goes."""
 
     head: bytes
@@ -29,15 +29,15 @@ class _Frame(NamedTuple):
 
 def write_tensor(tensor: Any, writing: Writing) -> int:
     """Returns the item's checksum for the record."""
-    frame = _frame(tensor.dtype, tuple(tensor.shape))
-    writing.write(frame.head)
+    envelope = _envelope(tensor.dtype, tuple(tensor.shape))
+    writing.write(envelope.head)
     crc = writing.write_tensor(tensor)
-    writing.write(crc.to_bytes(4, "little").join(frame.tail))
-    return digest_of(frame.pickle_crc, crc)
+    writing.write(crc.to_bytes(4, "little").join(envelope.tail))
+    return digest_of(envelope.pickle_crc, crc)
 
 
 @functools.lru_cache(maxsize=4096)
-def _frame(dtype: Any, shape: tuple[int, ...]) -> _Frame:
+def _envelope(dtype: Any, shape: tuple[int, ...]) -> _Envelope:
     pickled = tensor_pickle(dtype, shape)
     head, directory = _constant_records()
     local, central = _small_record(b"archive/data.pkl", pickled, len(head))
@@ -57,7 +57,7 @@ def _frame(dtype: Any, shape: tuple[int, ...]) -> _Frame:
     directory += CENTRAL + before[:2] + before
     rest = after + struct.pack("<H10xI", len(wide), offset) + _DATA + wide
     end = _end_records(len(directory) + 4 + len(rest), start, is_large)
-    return _Frame(head, (_DESCRIPTOR, sizes + directory, rest + end), crc32(pickled))
+    return _Envelope(head, (_DESCRIPTOR, sizes + directory, rest + end), crc32(pickled))
 
 
 @functools.cache

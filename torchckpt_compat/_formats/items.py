@@ -44,7 +44,7 @@ class Item:
             self._file, self._start = MemoryFile(file.path, file.read(start, self._length)), 0
 
     def checksum(self) -> int:
-        """What a save records. A tensor's bytes have checksums already, so it covers those."""
+        """What a save records: for a tensor a digest of its zip's checksums, else its CRC-32."""
         if self._is_plain_tensor:
             return self.archive().digest()
         return crc32(self._file.read(0, self._length))
@@ -155,4 +155,7 @@ def shortfall(file: File, start: int, length: int) -> str | None:
         return None
     if is_lfs_pointer(file.read(0, 64)):
         return LFS_POINTER
-    return f"the shard is cut short, with {file.size:,} bytes where {start + length:,} are needed"
+    return (
+        f"the shard is cut short, with {file.size:,} bytes where {start + length:,} are needed. "
+        "If a save without this package is writing there, load again when it has ended"
+    )

@@ -18,7 +18,17 @@ MAX_GAPS = 1_000_000
 class Entry(OnDisk):
     """One saved leaf: a tensor, or a pickled value."""
 
-    __slots__ = ("chunks", "dtype", "is_pickle", "key", "path", "shape", "value")
+    __slots__ = (
+        "chunks",
+        "dtype",
+        "is_pickle",
+        "key",
+        "path",
+        "renames",
+        "shape",
+        "source",
+        "value",
+    )
 
     def __init__(
         self,
@@ -30,6 +40,8 @@ class Entry(OnDisk):
         value: Any = ABSENT,
     ) -> None:
         self.key, self.path, self.dtype, self.shape = key, path, dtype, shape
+        self.source = key  # Its key in the checkpoint, before any rename.
+        self.renames: Mapping[str, str] | None = None  # For the parameter names in its value.
         self.is_pickle = shape is None  # Whether it is read as a value, and not into a tensor.
         self.chunks = chunks  # In a folder, the boxes that ranks saved: `offsets` and `sizes`.
         self.value = value  # In a file, the value itself, or a `StoredTensor` with its byte range.

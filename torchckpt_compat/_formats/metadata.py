@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import io
 import os
-import pathlib
 import pickle
 from itertools import chain
 from typing import Any
@@ -15,22 +13,19 @@ import torch
 
 from .._errors import CheckpointError, DamagedCheckpointError
 from .._pickling import scan
+from .._pickling.moved import MovedAwareUnpickler
 from .._text import cause, show
 from . import record
 from .manifest import Entry, Manifest
 
 _DCP = "torch.distributed.checkpoint"
 _SHARDED = "torch.distributed._shard.sharded_tensor.metadata"
+_PATHS = {f"{pure}{system}Path" for pure in ("", "Pure") for system in ("", "Posix", "Windows")}
 _PROPERTIES = ("dtype", "layout", "requires_grad", "memory_format", "pin_memory", "strides")
 
-# Classes that 2.1 and 2.2 keep elsewhere.
-_MOVED = {
-    (f"{_DCP}.metadata", "TensorProperties"): (_SHARDED, "TensorProperties"),
-    (f"{_DCP}.metadata", "_MEM_FORMAT_ENCODING"): (_SHARDED, "MEM_FORMAT_ENCODING"),
-}
 _ALLOWED = {
-    *_MOVED,
-    *_MOVED.values(),
+    *((f"{_DCP}.metadata", name) for name in ("TensorProperties", "_MEM_FORMAT_ENCODING")),
+    *((_SHARDED, name) for name in ("TensorProperties", "MEM_FORMAT_ENCODING")),  # Up to 2.2.
     *((f"{_DCP}.metadata", f"{kind}StorageMetadata") for kind in ("Tensor", "Bytes", "Chunk")),
     *((f"{_DCP}.metadata", name) for name in ("Metadata", "MetadataIndex", "StorageMeta")),
     *((f"{_DCP}.{module}", "_StorageInfo") for module in ("filesystem", "_fsspec_filesystem")),
@@ -48,7 +43,7 @@ class StorageMeta:
     """Ids of the save, which torch 2.3 and earlier have no class for and no use for."""
 
 
-class MetadataReader(pickle.Unpickler):
+class MetadataReader(MovedAwareUnpickler):
     def __init__(self, data: bytes, where: object, trusted: bool) -> None:
         """Unless `trusted`, only DCP's own classes are allowed, so no foreign code can run."""
         super().__init__(io.BytesIO(data))
@@ -75,7 +70,7 @@ class MetadataReader(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         self.globals.add((module, name))
-        if module in ("pathlib", "pathlib._local") and name.endswith("Path"):
+        if module in ("pathlib", "pathlib._local") and name in _PATHS:
             return self._path_class(module, name)
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not (self._trusted or is_dtype or (module, name) in _ALLOWED):
@@ -93,31 +88,26 @@ class MetadataReader(pickle.Unpickler):
             ) from error
         return self._properties(found) if name == "TensorProperties" else found
 
+    def found_elsewhere(self, module: str, name: str) -> None:
+        self.tolerated[
+            "a path from Python 3.13" if "pathlib" in module else f"the class {name}"
+        ] = None
+
     def _find_or_replace(self, module: str, name: str) -> Any:
         try:
             return super().find_class(module, name)
-        except (ImportError, AttributeError):
-            if (module, name) == (f"{_DCP}.metadata", "StorageMeta"):
-                found: Any = StorageMeta
-            elif (module, name) == (f"{_DCP}._fsspec_filesystem", "_StorageInfo"):
-                found = super().find_class(f"{_DCP}.filesystem", name)  # Merged after 2.2.
-            elif (module, name) in _MOVED:
-                found = super().find_class(*_MOVED[module, name])
-            else:
+        except AttributeError:
+            if (module, name) != (f"{_DCP}.metadata", "StorageMeta"):
                 raise
-        self.tolerated[f"the class {name}"] = None
-        return found
+        self.found_elsewhere(module, name)
+        return StorageMeta
 
     def _path_class(self, module: str, name: str) -> Any:
         """The path that was saved to is a note, and is never opened."""
         if name == ("PosixPath" if os.name == "nt" else "WindowsPath"):
             self.tolerated[f"a {name}"] = None
             name = f"Pure{name}"
-        try:
-            importlib.import_module(module)
-        except ImportError:
-            self.tolerated["a path from Python 3.13"] = None
-        return getattr(pathlib, name)
+        return super().find_class(module, name)
 
     def _properties(self, real: Any) -> type:
         known = len(dataclasses.fields(real))

@@ -15,15 +15,17 @@ from typing import Any
 import torch
 
 from .._pickling import reader
-from .._pickling.inert import Foreign
+from .._pickling.inert import Foreign, foreign
+from .._pickling.moved import MovedAwareUnpickler
 from .._text import listing, show
 from .._torch.serialization import Records, allowed_globals, is_weights_only_forced, load_records
 from .._transfer.reading import Reading
 from .._transfer.stored import StoredTensor
-from .._tree.containers import SEQUENCES, entries_of, with_changes
+from .._tree.containers import SEQUENCES, emptied, entries_of, with_changes
 from .._tree.reachable import parts_of, reachable
 from .._tree.rules import STATE
-from .._tree.tree import Tree
+from .._tree.tree import Tree, flat
+from . import arrays
 from .checkpoint import NeedsTrustError, TrustLevel
 from .skeleton import Skeleton, StoredStorage, UnusualTensor, stand_in_name, unbuilt_parts
 from .zip_archive import Record
@@ -35,19 +37,22 @@ def unbuilt_by_key(outline: Any) -> dict[str, list[Any]]:
         return {}
     found: dict[str, list[Any]] = {}
     tree = Tree(outline, STATE, ambiguous=())
+    if tree.collisions:  # So that no node takes another's place.
+        tree = Tree(outline, STATE, ambiguous=tree.collisions)
     for node in tree.root.walk():
         values = {id(child.value) for child in node.children.values()}
         own = [part for part in parts_of(node.value) if id(part) not in values]
         own += node.value if isinstance(node.value, Mapping) else ()
-        # A slice keeps a container's keys and attributes from passing for its values.
+        # A tensor may stay on disk as a container's value, but not as its key or attribute.
+        # Inside a slice, `unbuilt_parts` takes nothing for a value.
         parts = unbuilt_parts(node.value if node.is_leaf else slice(own))
         if parts:
-            found.setdefault(node.key, []).extend(parts)
+            found.setdefault(flat(node.names), []).extend(parts)
     tree.dismantle()
     return found
 
 
-def in_the_way(stand_ins: Mapping[str, list[Any]], keys: Collection[str]) -> list[Any]:
+def related_to(stand_ins: Mapping[str, list[Any]], keys: Collection[str]) -> list[Any]:
     """The stand-ins at, above or below any of the flat keys. The empty key is the top."""
     if not stand_ins:
         return []
@@ -75,7 +80,15 @@ class Choice:
             for name, found in skeleton.globals.items()
             if stand_in_name(found) == name and name not in names and not name.endswith("Storage")
         }
-        # A class that the pickle itself makes does not show which globals went into it.
+        has_arrays = any(map(arrays.is_numpy, inside))
+        # Arrays outside the wanted objects come from the outline, where they are data already.
+        for name in [name for name in skeleton.globals if name.startswith("numpy.")]:
+            if has_arrays:
+                self.stand_ins.pop(name, None)
+            elif name not in names:
+                self.stand_ins[name] = foreign(name)
+        # dill and cloudpickle store classes by value, and a stand-in for such a class has no list
+        # of the globals that it needs. So nothing may be left out then.
         if wanted is None or any(name.endswith("(...)") for name in names):
             self.stand_ins = {}
         built = [
@@ -95,13 +108,19 @@ class Choice:
             return outline
         if type(outline) is StoredTensor:
             return loaded if outline.blob.name in self.storages else outline
+        if isinstance(loaded, (set, frozenset)) and not unbuilt_parts(outline):
+            return outline
         if type(outline) is not type(loaded) or not isinstance(loaded, (dict, *SEQUENCES)):
             return loaded
         if id(loaded) not in done:
             pairs = zip(entries_of(outline), entries_of(loaded))
             parts = ((name, old, self._graft(own, old, done)) for (_, own), (name, old) in pairs)
             changes = {name: new for name, old, new in parts if new is not old}
-            done[id(loaded)] = with_changes(loaded, changes)
+            result = done[id(loaded)] = with_changes(loaded, changes)
+            if isinstance(result, dict) and any(isinstance(name, Foreign) for name in result):
+                done[id(loaded)] = emptied(result)
+                for own, (name, value) in zip(outline, result.items()):
+                    done[id(loaded)][own if isinstance(name, Foreign) else name] = value
         return done[id(loaded)]
 
 
@@ -175,7 +194,7 @@ def explaining_refusal(
 def _unpickler(weights_only: bool, stand_ins: Mapping[str, type]) -> type:
     """A class for torch's loader, which derives from it and sets `persistent_load`."""
 
-    class Trusting(pickle.Unpickler):
+    class Trusting(MovedAwareUnpickler):
         def find_class(self, module: str, name: str) -> Any:
             return stand_ins.get(f"{module}.{name}") or super().find_class(module, name)
 

@@ -39,6 +39,7 @@ DTYPES = {
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn_x2",  # The header counts values, and torch counts pairs of them.
 }
 
 
@@ -53,9 +54,21 @@ class SafetensorsFile(SingleFile):
             raise CheckpointError("Use the safetensors package on a big-endian machine.")
         try:
             header = json.loads(file.read(8, length))
-            header.pop("__metadata__", None)
+            notes = header.pop("__metadata__", None) or {}
+            # Torch's writer notes where in the whole tensor each one belongs.
+            places = json.loads(notes.get("DCP_SHARDING_INFO", "{}"))
+            self.corners = {
+                key: tuple(map(int, own["saved_offsets"])) for key, own in places.items()
+            }
             self._tensors = {key: self._tensor(key, entry) for key, entry in header.items()}
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+        except (
+            ValueError,
+            TypeError,
+            KeyError,
+            AttributeError,
+            IndexError,
+            RecursionError,
+        ) as error:
             raise DamagedCheckpointError(
                 f"{show(self.path, 1000)} is cut short or has a garbled header ({cause(error)})."
             ) from error
@@ -86,6 +99,8 @@ class SafetensorsFile(SingleFile):
         shape, (start, end) = tuple(entry["shape"]), entry["data_offsets"]
         if not all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, start, end)):
             raise ValueError(f"{key} has an impossible shape or offset")
+        if entry["dtype"] == "F4":
+            shape = (*shape[:-1], shape[-1] // 2)
         if len(shape) > 64 or math.prod(shape) * dtype.itemsize != end - start:
             raise ValueError(f"the shape of {key} does not fit its bytes")
         blob = Blob(self.file, key, self._data_start + start, end - start, None)
@@ -93,15 +108,21 @@ class SafetensorsFile(SingleFile):
         return StoredTensor(blob, dtype, shape, contiguous_strides(shape))
 
 
-def write_safetensors(tensors: Mapping[str, Any], file: BinaryIO) -> None:
+def write_safetensors(
+    tensors: Mapping[str, Any], file: BinaryIO, notes: Mapping[str, str] | None = None
+) -> None:
     """Writes one tensor at a time. The widest dtypes come first, which keeps each one aligned."""
     names = {name: code for code, name in DTYPES.items()}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}, **dict.fromkeys(tensors)}
+    header: dict[str, Any] = {
+        "__metadata__": {**(notes or {}), "format": "pt"},
+        **dict.fromkeys(tensors),
+    }
     ordered, end = sorted(tensors.items(), key=lambda pair: -pair[1].element_size()), 0
     for key, tensor in ordered:
         start, end = end, end + tensor.numel() * tensor.element_size()
         dtype = names[str(tensor.dtype).removeprefix("torch.")]
-        header[key] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, end]}
+        shape = [*tensor.shape[:-1], 2 * tensor.shape[-1]] if dtype == "F4" else list(tensor.shape)
+        header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with contextlib.closing(Workers()) as workers:

@@ -1,4 +1,4 @@
-"""A checkpoint whose whole state can be outlined at once: a torch file, or safetensors."""
+"""A checkpoint whose whole state can be outlined at once, as a DCP folder's cannot."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._storage.damage import DamageError, refuse
 from .._text import listing, show
 from .._torch.tensors import Piece, box, is_dense, span
 from .._transfer.reading import Progress, Reading
-from .._transfer.stored import Blob, StoredTensor
+from .._transfer.stored import Blob, SlicedTensor, StoredTensor
 from .._tree.containers import ABSENT, look_up, substitute
 from .._tree.rules import STATE
 from .._tree.tree import Kind, Node, Tree
@@ -43,7 +43,7 @@ class SingleFile(Checkpoint):
         """The saved state, with its tensors still on disk and no object built."""
 
     def state(self) -> Any:
-        """The outline, with those objects built that `refine` was asked for."""
+        """The outline, with those objects built that `build_objects_for` was asked for."""
         return self.outline()
 
     def load(self, select: str | None = None, progress: Progress = lambda size: None) -> Any:
@@ -53,13 +53,8 @@ class SingleFile(Checkpoint):
     @property
     def manifest(self) -> Manifest:
         if self._manifest is None:
-            tree = Tree(self.state(), STATE, resolve=self._resolve, ambiguous=self._ambiguous)
-            nodes = list(tree.root.walk())
-            entries = {node.key: _entry(node) for node in nodes if node.is_leaf}
-            containers = {node.path: _container(node) for node in nodes if not node.is_leaf}
-            self._manifest = Manifest(entries, containers, is_flattened=False)
-            self._collisions = tree.collisions
-            tree.dismantle()
+            described = manifest_of_state(self.state(), self._resolve, self._ambiguous)
+            self._manifest, self._collisions = described
         if not self._collisions:
             return self._manifest
         if self._collisions <= self._ambiguous:
@@ -80,17 +75,19 @@ class SingleFile(Checkpoint):
             if type(saved) is StoredTensor and not reading.only_check and _is_interleaved(saved):
                 saved = saved.view_of(self._kept_bytes(saved.blob, key, reading.checked))
             for piece in pieces:
-                if type(saved) is StoredTensor:
-                    saved.blob.key = saved.blob.key or key
-                    by_blob[saved.blob].append((saved, piece))
+                if type(saved) in (StoredTensor, SlicedTensor):
+                    for stored, own in saved.parts_for(piece):
+                        stored.blob.key = stored.blob.key or key
+                        by_blob[stored.blob].append((stored, own))
                 elif not reading.only_check:
-                    piece.tensor.copy_(saved.detach()[box(piece.corner, piece.tensor.shape)])
+                    part = saved.detach()[box(piece.corner, piece.tensor.shape)]
+                    reading.copy(key, piece.tensor, part)
         for blob, wanted in by_blob.items():
             reading.add(blob, wanted)
         reading.wait()
 
     def read_values(self, keys: Collection[str]) -> dict[str, Any]:
-        self.refine(keys, self._resolve)
+        self.build_objects_for(keys, self._resolve)
         return {key: self.manifest.entries[key].value for key in keys}
 
     def with_tensors_read(self, value: Any, progress: Progress = lambda size: None) -> Any:
@@ -98,6 +95,11 @@ class SingleFile(Checkpoint):
         read: dict[Blob, Any] = {}
 
         def tensor(part: Any) -> Any:
+            if type(part) is SlicedTensor:
+                whole = torch.empty(part.shape, dtype=part.dtype, device="cpu")
+                for stored, piece in part.parts_for(Piece((0,) * whole.dim(), whole)):
+                    reading.add(stored.blob, [(stored, piece)])
+                return whole
             if type(part) is not StoredTensor:
                 return part
             if part.blob not in read:
@@ -133,6 +135,18 @@ class SingleFile(Checkpoint):
         return self._kept[1]
 
 
+def manifest_of_state(
+    state: Any, resolve: Callable[[Any], Any] | None, ambiguous: Collection[str]
+) -> tuple[Manifest, set[str]]:
+    """The manifest of an outline or a loaded state, and the flat keys that collide in it."""
+    tree = Tree(state, STATE, resolve=resolve, ambiguous=ambiguous)
+    nodes = list(tree.root.walk())
+    entries = {node.key: _entry(node) for node in nodes if node.is_leaf}
+    containers = {node.path: _container(node) for node in nodes if not node.is_leaf}
+    tree.dismantle()
+    return Manifest(entries, containers, is_flattened=False), tree.collisions
+
+
 def selected(value: Any, select: str | None, whole: Any = None) -> Any:
     """The part of `value` with the flat name `select`. An error lists the keys of `whole`."""
     found = value if select is None else look_up(value, select)
@@ -158,7 +172,8 @@ def _under_prefix(value: Any, name: str) -> Any:
 def _entry(node: Node) -> Entry:
     """Any tensor but a dense one is an entry like a pickled value: it is taken whole."""
     value = node.value
-    if type(value) is StoredTensor or (isinstance(value, torch.Tensor) and is_dense(value)):
+    is_stored = type(value) in (StoredTensor, SlicedTensor)
+    if is_stored or (isinstance(value, torch.Tensor) and is_dense(value)):
         return Entry(node.key, node.path, value.dtype, torch.Size(value.shape), value=value)
     return Entry(node.key, node.path, value=value)
 

@@ -19,6 +19,7 @@ from .._transfer.stored import Blob, StoredTensor
 from .._tree.containers import substitute
 from .._tree.reachable import check_size, is_collection, reachable
 from .._tree.rules import OnDisk
+from . import arrays
 
 
 class StoredStorage(Foreign):
@@ -127,17 +128,23 @@ _PLAIN: dict[str, Any] = {
 
 class Skeleton(InertUnpickler):
     def __init__(
-        self, data: Any, start: int, blob: Callable[[str, int], Blob], is_native: bool
+        self,
+        data: Any,
+        start: int,
+        blob: Callable[[str, int], Blob],
+        is_native: bool,
+        takes_numpy: bool,
     ) -> None:
         """`blob` finds a storage by its key and size. `is_native` is about its byte order."""
         super().__init__(data, start)
-        self._blob, self._is_native = blob, is_native
+        self._blob, self._is_native, self._takes_numpy = blob, is_native, takes_numpy
 
     def resolve(self, name: str) -> Any:
         module, _, attribute = name.rpartition(".")
         if module == "torch" and isinstance(vars(torch).get(attribute), torch.dtype):
             return vars(torch)[attribute]
-        return _PLAIN[name] if name in _PLAIN else foreign(name)
+        own = _PLAIN.get(name) or (arrays.builder_for(name) if self._takes_numpy else None)
+        return own or foreign(name)
 
     def persistent_load(self, identity: Any) -> Any:
         if identity[0] == "module":  # The old format keeps a module's source beside its class.
@@ -151,14 +158,15 @@ class Skeleton(InertUnpickler):
     def load(self) -> Any:
         value = super().load()
         check_size(value)
-        return value
+        has_arrays = self._takes_numpy and "numpy.ndarray" in self.globals
+        return substitute(value, arrays.finished) if has_arrays else value
 
 
 def stand_in_name(part: Any) -> str | None:
     """What a part of an outline stands in for, if it is neither plain data nor a dense tensor."""
     if isinstance(part, Foreign) or (isinstance(part, type) and issubclass(part, Foreign)):
         return part.name
-    is_builder = getattr(part, "__module__", None) == __name__ and callable(part)
+    is_builder = getattr(part, "__module__", None) in (__name__, arrays.__name__) and callable(part)
     return "a function" if is_builder else None
 
 

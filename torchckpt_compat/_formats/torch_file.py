@@ -19,10 +19,10 @@ from .._pickling.inert import InertUnpickler
 from .._storage.base import File, FileSlice, Storage
 from .._storage.damage import Damage, DamageError, refuse
 from .._text import cause, show
-from .._torch.serialization import refuses_old_format, why_torch_refuses
+from .._torch.serialization import allowed_globals, refuses_old_format, why_torch_refuses
 from .._transfer.reading import Progress, Reading
 from .._transfer.stored import Blob, StoredTensor
-from .._tree.reachable import TooComplexError, check_size
+from .._tree.reachable import TooComplexError, check_size, reachable
 from . import objects, skeleton
 from .checkpoint import TrustLevel
 from .single_file import SingleFile, selected
@@ -39,7 +39,8 @@ def parsing(path: str, key: str | None = None) -> Iterator[None]:
     except (CheckpointError, MemoryError, OSError):
         raise
     except TooComplexError as error:
-        raise CheckpointError(f"{Damage(path, key, f'cannot be examined: {error}')}.") from error
+        problem = Damage(path, key, f"cannot be examined: {error}")
+        raise CheckpointError(f"{problem}. It may still load without a template.") from error
     except Exception as error:
         raise DamageError(Damage(path, key, f"cut short or garbled ({cause(error)})")) from error
 
@@ -64,6 +65,19 @@ class TorchFile(SingleFile):
         with parsing(self.path, self.key):
             return self._read_skeleton()
 
+    @property
+    def _takes_numpy(self) -> bool:
+        return self.trust is not TrustLevel.WEIGHTS_ONLY
+
+    def refused_by_default(self) -> list[str]:
+        """The keys of the objects that a load refuses unless it is told to trust the file."""
+        allowed, named = allowed_globals(with_users=True), self.unpickled[0].globals
+        names = {
+            key: filter(None, map(skeleton.stand_in_name, reachable(parts)))
+            for key, parts in self._stand_ins.items()
+        }
+        return [k for k, own in names.items() if any(n in named and n not in allowed for n in own)]
+
     def outline(self) -> Any:
         return self.unpickled[1]
 
@@ -77,7 +91,9 @@ class TorchFile(SingleFile):
             return super().load(select, progress)
         return selected(self._build(wanted, lazily=False), select)
 
-    def refine(self, keys: Collection[str], resolve: Callable[[Any], Any] | None) -> bool:
+    def build_objects_for(
+        self, keys: Collection[str], resolve: Callable[[Any], Any] | None
+    ) -> bool:
         is_whole = self.trust is TrustLevel.WEIGHTS_ONLY or not self._has_outline()
         wanted = [] if is_whole else self._unbuilt(keys)
         known = self._built[0] if self._built else set()
@@ -110,7 +126,9 @@ class TorchFile(SingleFile):
         return objects.unbuilt_by_key(self.outline())
 
     def _unbuilt(self, keys: Collection[str]) -> list[Any]:
-        return objects.in_the_way(self._stand_ins, keys)
+        # A key that collides is called by its path, which does not show the flat keys above it.
+        is_by_path = self._ambiguous and any(key.startswith("(") for key in keys)
+        return objects.related_to(self._stand_ins, [""] if is_by_path else keys)
 
     def _build(self, wanted: list[Any] | None, lazily: bool) -> Any:
         def where() -> dict[str, list[Any]]:
@@ -173,7 +191,9 @@ class ZipFile(TorchFile):
             return records[f"data/{key}"]
 
         data = records["data.pkl"].read(self.checked)
-        unpickler = skeleton.Skeleton(data, 0, blob, order == sys.byteorder.encode())
+        unpickler = skeleton.Skeleton(
+            data, 0, blob, order == sys.byteorder.encode(), self._takes_numpy
+        )
         return unpickler, unpickler.load()
 
     def _unpickle(self, wanted: list[Any] | None, lazily: bool) -> Any:
@@ -244,7 +264,9 @@ class OldFile(TorchFile):
             return blobs[key]
 
         data, starts = self._pickles()
-        unpickler = skeleton.Skeleton(data, starts[3], blob, sys.byteorder == "little")
+        unpickler = skeleton.Skeleton(
+            data, starts[3], blob, sys.byteorder == "little", self._takes_numpy
+        )
         value, keys = unpickler.load(), InertUnpickler(data, starts[4]).load()
         if set(keys) != blobs.keys():
             raise ValueError("a storage is missing")

@@ -13,7 +13,8 @@ import zlib
 from typing import NamedTuple
 
 from .._storage.base import File, MemoryFile, Storage
-from .._storage.damage import DamageError, refuse
+from .._storage.damage import Damage, DamageError, refuse
+from .._text import show
 from .._transfer.checksum import crc32
 from .._transfer.reading import Reading
 from .._transfer.stored import Blob
@@ -22,12 +23,15 @@ from .._transfer.stored import Blob
 LOCAL, CENTRAL = b"PK\x03\x04", b"PK\x01\x02"
 END, END_64, LOCATOR_64 = b"PK\x05\x06", b"PK\x06\x06", b"PK\x06\x07"
 _LOCAL = struct.Struct("<4s22xHH")  # The lengths of the name and of the extra field.
-_CENTRAL = struct.Struct("<4s4xHH4xIIIHHH8xI")  # Flags, method, CRC, sizes, lengths, offset.
+_CENTRAL = struct.Struct(
+    "<4s4xHH4xIIIHHH4xII"
+)  # Flags, method, CRC, sizes, lengths, attributes, offset.
 _END = struct.Struct("<4s6xHII")  # The number of records, the directory's size, its offset.
 _END_64 = struct.Struct("<4s28xQQQ")  # The same.
 _END_SIZE, _LOCATOR_SIZE, _LONGEST_COMMENT = 22, 20, 0xFFFF
 TOO_LARGE = 0xFFFFFFFF  # In a size or an offset, it means that the real one is in a zip64 field.
-_STORED, _DEFLATED, _ENCRYPTED_OR_PATCHED = 0, 8, 0x61
+_STORED, _DEFLATED, _GARBLED = 0, 8, -1
+_ENCRYPTED_OR_PATCHED, _IS_FOLDER = 0x61, 0x10
 
 
 class Member(NamedTuple):
@@ -54,13 +58,13 @@ class Record(Blob):
         start = self.start + _LOCAL.size + name_length + extra_length
         size = self.size if self.compressed_size is None else self.compressed_size
         if signature != LOCAL or start + size > self.limit:
-            raise DamageError(self.damage(f"the header of the record {self.name} is garbled"))
+            raise DamageError(self.damage(f"the header of the record {show(self.name)} is garbled"))
         if self.compressed_size is None:
             return self.file, start
         try:  # Some tools pack a checkpoint again, with compression.
             data = zlib.decompressobj(-15).decompress(self.file.read(start, size), self.size + 1)
         except zlib.error as error:
-            raise DamageError(self.damage(f"the record {self.name} is garbled")) from error
+            raise DamageError(self.damage(f"the record {show(self.name)} is garbled")) from error
         return MemoryFile(self.file.path, data), 0
 
     def read(self, checked: bool) -> bytes:
@@ -88,6 +92,10 @@ class ZipArchive:
         if name not in self.members:
             raise ValueError(f"the record {name} is missing")
         method, crc, packed, size, offset, _ = self.members[name]
+        if method == _GARBLED:
+            raise DamageError(
+                Damage(self.file.path, self.key, f"the record {show(name)} is garbled")
+            )
         # After `set_crc32_options(False)`, torch writes zeros.
         record = Record(
             self.file, name, self.start + offset, size, crc if crc or not size else None
@@ -130,9 +138,19 @@ class ZipArchive:
     def _read_directory(self, count: int) -> None:
         directory, at, folder = self._directory, 0, None
         for _ in range(count):
-            signature, flags, method, crc, packed, size, name_length, extra, comment, offset = (
-                _CENTRAL.unpack_from(directory, at)
-            )
+            (
+                signature,
+                flags,
+                method,
+                crc,
+                packed,
+                size,
+                name_length,
+                extra,
+                comment,
+                attributes,
+                offset,
+            ) = _CENTRAL.unpack_from(directory, at)
             crc_at = self._limit - self.start + at + 16
             at += _CENTRAL.size + name_length
             own_folder, _, name = directory[at - name_length : at].partition(b"/")
@@ -144,6 +162,8 @@ class ZipArchive:
                 raise ValueError("its list of records is garbled")
             folder = own_folder if folder is None else folder
             if own_folder == folder and name and not name.endswith(b"/"):  # As torch looks them up.
+                # Torch would take the record for a folder, and leave its tensor uninitialised.
+                method = _GARBLED if attributes & _IS_FOLDER else method
                 member = Member(method, crc, packed, size, offset, crc_at)
                 self.members[name.decode("utf-8", "replace")] = member
 

@@ -10,6 +10,7 @@ _PATCHES = {
     "legacy_flattening": ("compatibility", True),
     "saved_structure": ("compatibility", True),
     "drifted_keys": ("compatibility", True),
+    "optimizer_state": ("compatibility", True),
     "checked_load": ("safety", True),
     "newer_metadata": ("compatibility", True),
     "load_write_back": ("compatibility", True),
@@ -24,6 +25,7 @@ _PATCHES = {
     "pickle_protocol_5": ("compatibility", True),
     "large_pickles": ("compatibility", True),
     "safe_load": ("compatibility", True),
+    "moved_modules": ("compatibility", True),
 }
 
 ON_BY_DEFAULT = {name: is_on for name, (_, is_on) in _PATCHES.items()}

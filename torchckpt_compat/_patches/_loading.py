@@ -4,11 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
 from ._calls import DCP, Args, Kwargs, Wrapped, argument, with_patches_frozen
+
+_load = threading.local()
+
+
+def around_load(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+    """Freezes the patches, and notes the process group, which the planner is not told."""
+    outer = getattr(_load, "group", ())
+    _load.group = argument(args, kwargs, 2, "process_group"), argument(args, kwargs, 4, "no_dist")
+    try:
+        return with_patches_frozen(wrapped, instance, args, kwargs)
+    finally:
+        _load.group = outer
+
+
+def loading_group() -> Any:
+    from .._dcp.group import Group
+
+    return Group(*getattr(_load, "group", ()))
 
 
 def _open(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
@@ -36,4 +55,4 @@ def _sendable_error(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwar
 SAFE_ERRORS = {f"{DCP}._fsspec_filesystem:FileSystem.create_stream": _open}
 if sys.version_info >= (3, 13):
     SAFE_ERRORS[f"{DCP}.utils:_wrap_exception"] = _sendable_error
-AROUND_LOAD = {**SAFE_ERRORS, f"{DCP}.state_dict_loader:_load_state_dict": with_patches_frozen}
+AROUND_LOAD = {**SAFE_ERRORS, f"{DCP}.state_dict_loader:_load_state_dict": around_load}

@@ -10,10 +10,12 @@ from .._engine.attach import NOT_NEEDED, is_acting, verdict
 from .._engine.report import acted
 from .._text import listing
 from ._calls import DCP, Args, Kwargs, Wrapped, argument, replaced
+from ._loading import loading_group
 
 _CHANGES = {
     "legacy": ("legacy_flattening", "read as one item, the way torch 2.3 saved it"),
     "structure": ("saved_structure", "restored with the structure that was saved"),
+    "optimizer": ("optimizer_state", "given exactly the optimizer state that was saved"),
     "drift": ("drifted_keys", "not kept by the torch that wrote the checkpoint"),
 }
 
@@ -41,6 +43,8 @@ def _set_up(wrapped: Wrapped, planner: Any, args: Args, kwargs: Kwargs) -> None:
         legacy=legacy,
         structure=is_acting("saved_structure"),
         drift=is_acting("drifted_keys"),
+        optimizers=is_acting("optimizer_state"),
+        rank=loading_group().as_rank(),
         through_torch=True,
     )
     enabled = {rule for rule, (name, _) in _CHANGES.items() if is_acting(name)}

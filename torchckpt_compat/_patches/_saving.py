@@ -15,6 +15,7 @@ from .._engine.attach import is_acting
 from .._engine.patch import Releases, release_of, runs_while_attached
 from .._engine.report import acted
 from .._text import count, show
+from .._tree import per_rank
 from ._calls import DCP, Args, Kwargs, Wrapped, argument, replaced
 
 
@@ -26,7 +27,11 @@ class Handover:
         self.settings = {name: name in state.acting() for name in state.defaults}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        """Torch's saving process has imported the package only to unpickle this."""
+        """Runs in torch's saving process, which imports the package just to unpickle this.
+
+        That import installed the default patches. They come off again, so that each save there
+        has exactly the patches that its caller had.
+        """
         vars(self).update(fields)
         scopes.uninstall()
         if not state.wanted().issuperset(name for name, on in self.settings.items() if on):
@@ -42,7 +47,10 @@ def _save(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any
         folder = known.folder_of(argument(args, kwargs, 1, "storage_writer"))
         if folder is not None and is_acting("safe_overwrite"):
             # Else an older `async_save` could commit after this save, and undo it.
-            background.wait_for(background.running(folder.resolved()))
+            background.wait_for(background.running([folder.resolved()]))
+        if per_rank.is_in_use:
+            group = argument(args, kwargs, 2, "process_group"), argument(args, kwargs, 4, "no_dist")
+            args, kwargs = _with_rank_keys(args, kwargs, *group)
         with scopes.freeze_for_thread():
             return _guarded(wrapped, args, kwargs)
     args, kwargs = replaced(args, kwargs, 5, "planner", handover.planner)
@@ -62,7 +70,7 @@ def _guarded(wrapped: Wrapped, args: Args, kwargs: Kwargs) -> Any:
             stack.enter_context(scopes.pin_for_all_threads("large_pickles"))
         writer = argument(args, kwargs, 1, "storage_writer")
         if is_acting("direct_write") and not overrides(writer, "write_data"):
-            stack.enter_context(collector.paused())  # Torch's own `write_data` ends the pause.
+            stack.enter_context(collector.paused())  # Our wrapper on `write_data` ends it.
         is_atomic, is_recorded = is_acting("safe_overwrite"), is_acting("recorded_save")
         if not (is_atomic or is_recorded):
             return wrapped(*args, **kwargs)
@@ -77,12 +85,14 @@ def _with_safety(wrapped: Wrapped, args: Args, kwargs: Kwargs, **options: bool) 
 
     writer = argument(args, kwargs, 1, "storage_writer")
     folder = known.folder_of(writer)
-    if folder is None or not known.writes_torch_items(writer):
+    if folder is None or not known.writes_torch_items(writer) or known.names_its_metadata(writer):
         return wrapped(*args, **kwargs)
     if not argument(args, kwargs, 6, "use_collectives", True):
         metadata = wrapped(*args, **kwargs)
-        if options["is_atomic"]:
-            retire_metadata(folder)
+        # A writer with an older signature is not told its rank, and writes `.metadata` itself.
+        has_own = getattr(writer, "rank", None) is not None and not writer.use_collectives
+        if options["is_atomic"] and has_own:
+            retire_metadata(known.folder_of(writer) or folder)
         return metadata
 
     def stock(own_writer: Any, own_planner: Any) -> Any:
@@ -93,7 +103,9 @@ def _with_safety(wrapped: Wrapped, args: Args, kwargs: Kwargs, **options: bool) 
     planner = argument(args, kwargs, 5, "planner") or sys.modules[DCP].DefaultSavePlanner()
     group = Group(argument(args, kwargs, 2, "process_group"), argument(args, kwargs, 4, "no_dist"))
     save = GuardedSave(argument(args, kwargs, 0, "state_dict"), writer, planner, folder, **options)
-    metadata = save.run(stock, compare_ranks=group.size > 1 and not hasattr(planner, "is_agreed"))
+    metadata = save.run(
+        stock, compare_ranks=group.size > 1 and not hasattr(planner, "has_compared_ranks")
+    )
     if save.has_replaced:
         acted("safe_overwrite", f"replaced {show(folder.path)} in one step")
     if save.has_recorded:
@@ -119,14 +131,19 @@ def _async_save(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) 
     # Two saves would race for the saving process's pipe, and a caching stager has one buffer.
     is_process = getattr(kwargs.get("async_checkpointer_type"), "name", "") == "PROCESS"
     is_ordered = is_acting("async_snapshot") or is_acting("safe_overwrite")
-    earlier = background.running() if is_ordered else []
     stager = kwargs.get("async_stager") or kwargs.get("storage_writer")
     reuses_memory = kwargs.get("async_stager") is not None or getattr(
         stager, "cache_staged_state_dict", False
     )
+    shared = [_destination(kwargs), kwargs.get("process_group") or "the default group"]
+    shared += ["the saving process"] * is_process + [stager] * bool(reuses_memory)
+    earlier = background.running(shared) if is_ordered else []
     if is_process or reuses_memory:
         background.wait_for(earlier)
     skeleton = None
+    if per_rank.is_in_use:
+        group = kwargs.get("process_group"), kwargs.get("no_dist")
+        args, kwargs = _with_rank_keys(*_with_states(args, kwargs), *group)
     if is_acting("async_snapshot"):
         skeleton, args, kwargs = _take_snapshot(args, kwargs, stager, reuses_memory)
     handover = Handover(kwargs.get("planner"), skeleton, earlier)
@@ -138,9 +155,25 @@ def _async_save(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) 
         attached.close()
         raise
     future: Any = getattr(result, "upload_completion", result)
-    background.add(future, _destination(kwargs))
+    background.add(future, shared)
     future.add_done_callback(lambda _: attached.close())
     return result
+
+
+def _with_states(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Asks the top-level objects for their state, as torch would a moment later."""
+    stateful = sys.modules[f"{DCP}.stateful"].Stateful
+    given = argument(args, kwargs, 0, "state_dict").items()
+    whole = {key: own.state_dict() if isinstance(own, stateful) else own for key, own in given}
+    return replaced(args, kwargs, 0, "state_dict", whole)
+
+
+def _with_rank_keys(args: Args, kwargs: Kwargs, *group: Any) -> tuple[Args, Kwargs]:
+    from .._dcp.group import Group
+    from .._dcp.rank_keys import with_rank_keys
+
+    whole = with_rank_keys(argument(args, kwargs, 0, "state_dict"), Group(*group))
+    return replaced(args, kwargs, 0, "state_dict", whole)
 
 
 def _destination(kwargs: Kwargs) -> str | None:
@@ -166,17 +199,15 @@ def _take_snapshot(
         kwargs = {**kwargs, "process_group": background.own_group()}
     if hasattr(stager, "stage") and overrides(stager, "stage"):
         return None, args, kwargs
-    stateful = sys.modules[f"{DCP}.stateful"].Stateful
-    given = argument(args, kwargs, 0, "state_dict").items()
-    whole = {key: own.state_dict() if isinstance(own, stateful) else own for key, own in given}
+    args, kwargs = _with_states(args, kwargs)
     try:
         taken = Snapshot(
-            whole,
+            argument(args, kwargs, 0, "state_dict"),
             copy_cpu_tensors=release_of(torch.__version__) in Releases(before=(2, 8)),
             copy_gpu_tensors=is_acting("cuda_transfer") and not reuses_memory,
         )
     except (TypeError, ValueError, RuntimeError, pickle.PicklingError):
-        return None, *replaced(args, kwargs, 0, "state_dict", whole)  # Torch's stager may cope.
+        return None, args, kwargs  # Torch's stager may cope.
     acted("async_snapshot", "took a snapshot of the state, with its structure")
     if taken.gpu_tensors:
         acted("cuda_transfer", f"staged {count(taken.gpu_tensors, 'tensor')} through pinned memory")

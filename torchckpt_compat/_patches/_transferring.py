@@ -12,7 +12,8 @@ from .._dcp import collector
 from .._engine.attach import is_acting
 from .._engine.report import acted
 from .._text import count
-from ._calls import DCP, Args, Kwargs, Wrapped, argument, replaced, with_patches_frozen
+from ._calls import DCP, Args, Kwargs, Wrapped, argument, replaced
+from ._loading import around_load
 from ._saving import WRITERS
 
 _TENSOR_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
@@ -58,12 +59,12 @@ def _load(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any
     from .._dcp.instance_hooks import overrides
 
     reader = argument(args, kwargs, 1, "storage_reader")
-    with collector.paused(not overrides(reader, "read_data")):  # Torch's own ends the pause.
-        return with_patches_frozen(wrapped, instance, args, kwargs)
+    with collector.paused(not overrides(reader, "read_data")):  # `_read` ends the pause.
+        return around_load(wrapped, instance, args, kwargs)
 
 
 def _devices(patch: str) -> set[str]:
-    """The types of the devices whose tensors are taken. A shard with any other is torch's."""
+    """The types of the devices whose tensors the patch takes. Torch gets all others."""
     is_on = {"cpu": is_acting(patch), "cuda": is_acting(patch) and is_acting("cuda_transfer")}
     return {device for device, on in is_on.items() if on}
 

@@ -11,6 +11,7 @@ from .._tree.opaque import Opaque
 from ._calls import DCP, Args, Kwargs, Wrapped, argument, replaced
 from ._loading import AROUND_LOAD
 from ._planner import PLANNER
+from ._saving import AROUND_SAVE
 
 
 def _check_paths(wrapped: Wrapped, planner: Any, args: Args, kwargs: Kwargs) -> None:
@@ -41,6 +42,7 @@ PATCH = Patch(
     wraps=PLANNER,
     wraps_if_present={
         **AROUND_LOAD,
+        **AROUND_SAVE,  # For `per_rank`.
         f"{DCP}.default_planner:_EmptyStateDictLoadPlanner.set_up_planner": _check_paths,
         f"{DCP}.format_utils:_EmptyStateDictLoadPlanner.set_up_planner": _check_paths,
         f"{DCP}.state_dict_saver:_offload_state_dict_to_cpu": _stage_opaque,

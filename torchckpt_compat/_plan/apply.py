@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
+from .._engine.report import log
 from .._errors import CheckpointError, warn
-from .._text import listing, show
+from .._portable.keys import versions_of
+from .._text import count, listing, show
 from .._torch.tensors import box, is_dense, is_meta, is_sharded, local_pieces, whole_shape
 from .._tree.containers import ABSENT, SEQUENCES, entries_of, sequence_like, with_changes
-from .._tree.opaque import without_opaque
-from .._tree.stateful import is_stateful
-from .._tree.tree import Kind, Node
-from . import explain
+from .._tree.opaque import Opaque, without_opaque
+from .._tree.per_rank import is_stateful
+from .._tree.rules import STATE
+from .._tree.tree import Kind, Node, Tree, below
+from . import explain, per_rank
 from .builders import InsideItem, Item, Loaded
-from .drift import DROP
+from .drift import DROP, comes_and_goes
 from .plan import LoadPlan
 
 
@@ -48,8 +52,21 @@ def apply(plan: LoadPlan, loaded: Loaded) -> None:
     for parent in {node.parent for node, _ in merged} if plan.subtrees else ():
         if parent is not None and isinstance(parent.value, dict):
             loaded.restore_key_types(parent.value)
-    _hand_to_owners(plan.template.root)
-    gained = [name for name, key in plan.gained.items() if key in loaded.values]
+    for owner, state in merger.per_rank_objects:
+        owner.load_state_dict(state)
+    _hand_to_owners(plan.template.root, plan)
+    _tell(plan, loaded, merger.gained)
+
+
+def _tell(plan: LoadPlan, loaded: Loaded, gained: list[str]) -> None:
+    """Says what the load could not restore exactly."""
+    if rounded := [key for key in plan.narrowed if key not in loaded.overflowed]:
+        log(f"cast to the template's narrower dtype: {listing(rounded)}")
+    if loaded.overflowed:
+        warn(explain.overflow_message(list(loaded.overflowed)))
+    if plan.resized:
+        warn(explain.resized_message(plan.resized))
+    gained += [name for name, key in plan.gained.items() if key in loaded.values]
     if gained or plan.lost:
         warn(explain.changed_keys_message(gained, plan.lost))
     if plan.subtrees and loaded.untyped:
@@ -70,18 +87,25 @@ def put(node: Node, value: Any) -> None:
 
 
 def _assign(parent: Node, name: Any, value: Any) -> None:
-    if not isinstance(parent.value, tuple):
+    if hasattr(parent.value, "__setitem__"):
         parent.value[name] = value
     elif parent.value[name] is not value:
         parent.value = with_changes(parent.value, {name: value})
         put(parent, parent.value)
 
 
-def _hand_to_owners(node: Node) -> None:
+def _hand_to_owners(node: Node, plan: LoadPlan) -> None:
     """Innermost first, since an object's state may hold other objects."""
     for child in node.children.values():
         if child.children or child.owner is not None:
-            _hand_to_owners(child)
+            _hand_to_owners(child, plan)
+    if isinstance(node.owner, torch.nn.Module) and plan.manifest.has_structure:
+        # A module's loading rules go by the versions that its layers had when it was saved.
+        saved = plan.manifest.find(node.saved_path)
+        versions = versions_of(saved.container.example) if saved and saved.container else None
+        own = versions_of(node.value)
+        if versions and own is not None and versions.keys() == own.keys():
+            own.update(versions)
     if node.owner is not None:
         node.owner.load_state_dict(node.value)
 
@@ -90,8 +114,10 @@ class _Merger:
     """Keeps the template's tensors and objects inside a saved value that replaces a container."""
 
     def __init__(self, plan: LoadPlan) -> None:
-        self._kept, self._may_replace_tensors = plan.kept, plan.rules.through_torch
-        self._filled: set[int] = set()
+        self._taken, self._may_replace_tensors = plan.taken, plan.rules.through_torch
+        self._plan, self._filled = plan, set[int]()
+        self.gained: list[str] = []
+        self.per_rank_objects: list[tuple[Any, Any]] = []  # Each with the state to give it.
 
     def content(self, node: Node, value: Any, is_one_item: bool, is_shared: bool = True) -> Any:
         """What the node's value becomes, given the saved one.
@@ -101,6 +127,8 @@ class _Merger:
         """
         if node.owner is not None and is_stateful(value):  # The object itself was pickled.
             value = value.state_dict()
+        if node.kind is Kind.PER_RANK:
+            return self._own_share(node, value)
         if value is node.value or value is DROP:
             return value
         if node.kind is Kind.TENSOR:
@@ -110,12 +138,20 @@ class _Merger:
         saved, is_mapping = dict(entries_of(value)), isinstance(value, Mapping)
         names = _pairs(node, saved)
         self._check_objects(node, value, names)
-        if is_one_item and is_shared and is_mapping and not node.in_opaque:
+        if is_one_item and is_shared and is_mapping and not node.takes_anything:
             _check_rank(node, names, value)
-        is_shared = is_shared and not node.in_opaque and (is_mapping or not is_one_item)
+        if (
+            is_one_item
+            and is_mapping
+            and node.has_tensor
+            and not node.takes_anything
+            and node.owner is None
+        ):
+            self._note_changed_keys(node, names, saved)
+        is_shared = is_shared and not node.takes_anything and (is_mapping or not is_one_item)
         parts = {}
         for child in node.children.values():
-            if child in self._kept and (child in names or is_mapping):
+            if child in self._taken and (child in names or is_mapping):
                 parts[names.get(child, child.name)] = child.value
             elif child in names:
                 content = self.content(child, saved[names[child]], is_one_item, is_shared)
@@ -126,34 +162,87 @@ class _Merger:
         changes = {name: new for name, new in parts.items() if new is not saved.get(name, ABSENT)}
         return _of_class(node.value, with_changes(value, changes))
 
+    def _note_changed_keys(self, node: Node, names: dict[Node, Any], saved: dict[Any, Any]) -> None:
+        """For a dict inside a pickled item, such as a tuple, where the plan could not see them."""
+        lost = [child for child in node.children.values() if child not in names]
+        lost = [child for child in lost if child not in self._taken and child.leaves_a_trace]
+        known = set(names.values())
+        gained = [str(name) for name in saved if name not in known]
+        self._plan.lost += [own.key for own in lost if not comes_and_goes(node, str(own.name))]
+        self.gained += [below(node.key, name) for name in gained if not comes_and_goes(node, name)]
+
+    def _own_share(self, node: Node, value: Any) -> Any:
+        live = node.value.value
+        if value is node.value:
+            return live
+        step = per_rank.own_step(
+            self._plan, node, list(value) if isinstance(value, Mapping) else []
+        )
+        if self._plan.refusal:
+            raise CheckpointError(self._plan.refusal)
+        if step is None:
+            return live
+        value = value[step] if step else value
+        if is_stateful(live):
+            self.per_rank_objects.append((live, value))
+            return live
+        inside = Tree({"": Opaque(live)}, STATE, ambiguous=())
+        try:
+            return self.content(inside.opened(inside.root.children[""]), value, is_one_item=True)
+        finally:
+            inside.dismantle()
+
     def _check_objects(self, node: Node, value: Any, names: dict[Node, Any]) -> None:
         """A live module or optimizer must be neither dropped nor joined by a bare state dict."""
         holders = [child for child in node.children.values() if child.holds_objects]
         is_longer = isinstance(value, SEQUENCES) and len(value) > len(node.children)
         if holders and (is_longer or not all(child in names for child in holders)):
             raise CheckpointError(
-                f"The checkpoint has other entries under {show(node.key)} than the template, so "
-                f"{listing([child.key for child in holders])} cannot be loaded in place."
+                f"The template has {count(len(node.children), 'place')} under {show(node.key)}, "
+                f"with objects to load in place, and the checkpoint has {len(names)} of those "
+                f"among {len(list(entries_of(value)))}."
             )
 
     def _filled_tensor(self, node: Node, value: Any) -> Any:
         """The template's tensor with the saved values, or else the saved tensor."""
         tensor = node.value
-        if not (isinstance(value, torch.Tensor) and is_dense(value)) or is_meta(tensor):
+        if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
             return value
-        is_exact = (whole_shape(tensor), tensor.dtype) == (value.shape, value.dtype)
-        may_replace = node.in_opaque or self._may_replace_tensors
-        if not (is_dense(tensor) or is_sharded(tensor)) or (may_replace and not is_exact):
+        shapes = whole_shape(value), whole_shape(tensor)
+        may_replace = node.takes_anything or self._may_replace_tensors
+        if may_replace and (shapes[0], value.dtype) != (shapes[1], tensor.dtype):
             return value
-        if whole_shape(tensor) != value.shape:
-            shapes = node.key, value.shape, torch.Size(whole_shape(tensor))
-            raise ValueError(explain.shapes_message([shapes]))
+        if shapes[0] != shapes[1]:
+            raise ValueError(explain.shapes_message([(node.key, value.size(), tensor.size())]))
+        if is_meta(tensor) or is_meta(value):
+            return value
+        if tensor.is_quantized or value.is_quantized:
+            return _filled_quantized(node, value)
+        if value.layout != torch.strided and tensor.layout == torch.strided and not may_replace:
+            value = value.to_dense()
+        if not (is_dense(value) and (is_dense(tensor) or is_sharded(tensor))):
+            return value
         if id(tensor) in self._filled and is_dense(tensor):  # It stands in two places.
             return tensor if torch.equal(tensor.cpu(), value.to("cpu", tensor.dtype)) else value
         self._filled.add(id(tensor))
         for corner, part in local_pieces(tensor):
             part.copy_(value.detach()[box(corner, part.shape)])
         return tensor
+
+
+def _filled_quantized(node: Node, value: Any) -> Any:
+    """A copy between two quantized tensors of one kind carries the scale along."""
+    tensor = node.value
+    if tensor.dtype != value.dtype:
+        raise CheckpointError(
+            f"{show(node.key)} was saved as {value.dtype}, and the template has {tensor.dtype}. "
+            "A quantized tensor cannot be cast."
+        )
+    return (
+        tensor.copy_(value)
+        if tensor.qscheme() == value.qscheme() == torch.per_tensor_affine
+        else value
+    )
 
 
 def _in_place_of(node: Node, content: Any) -> Any:
@@ -167,7 +256,8 @@ def _in_place_of(node: Node, content: Any) -> Any:
 def _of_class(own: Any, saved: Any) -> Any:
     """A folder records only "list" or "tuple", so a named tuple or a deque takes its class back."""
     is_special = isinstance(own, SEQUENCES) and type(own) not in (list, tuple)
-    if is_special and type(saved) is (tuple if isinstance(own, tuple) else list):
+    has_room = is_special and (getattr(own, "maxlen", None) or math.inf) >= len(saved)
+    if has_room and type(saved) is (tuple if isinstance(own, tuple) else list):
         return sequence_like(own, list(saved))
     return saved
 

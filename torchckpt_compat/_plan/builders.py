@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from .._tree.containers import ABSENT, emptied, look_up, sequence_like
 from . import drift
-from .explain import missing_inside_error
+from .explain import missing_inside_error, missing_parameter_error
 
 
 @dataclass
@@ -18,6 +18,8 @@ class Loaded:
     values: dict[str, Any] = field(default_factory=dict)
     # Dicts that got keys such as "0", which may have been integers. By `id()`, with their keys.
     untyped: dict[int, tuple[str, object]] = field(default_factory=dict)
+    parameters: dict[tuple[str, ...], set[str]] = field(default_factory=dict)  # For `NoState`.
+    overflowed: dict[str, None] = field(default_factory=dict)  # Keys whose cast lost values.
 
     def restore_key_types(self, state: Any) -> None:
         for old in drift.restore_key_types(state):
@@ -59,6 +61,26 @@ class InsideItem:
         if item is not ABSENT and value is ABSENT and self.required:
             raise missing_inside_error(self.key, self.rest)
         return value
+
+
+@dataclass
+class NoState:
+    """The state of a parameter that had no gradient yet, once it is known that it was saved."""
+
+    key: str
+    name: Any
+    lists: list[str]  # The entries with the saved optimizer's parameters.
+
+    def build(self, loaded: Loaded) -> Any:
+        lists = tuple(self.lists)
+        if lists not in loaded.parameters:
+            values = [loaded.values.get(key) for key in lists]
+            groups = [g.get("params") for own in values for g in own or () if isinstance(g, dict)]
+            names = (name for own in groups or values for name in own or ())
+            loaded.parameters[lists] = set(map(str, names))
+        if str(self.name) not in loaded.parameters[lists]:
+            raise missing_parameter_error(self.key)
+        return {}
 
 
 @dataclass

@@ -72,7 +72,7 @@ def is_scheduler(names: Container[str]) -> bool:
     return "last_epoch" in names
 
 
-def is_torchs(node: Node) -> bool:
+def has_torchs_keys(node: Node) -> bool:
     """Whether the dict is a parameter group or a scheduler's state, whose keys torch chooses."""
     return is_group(node) or is_scheduler(node.children)
 

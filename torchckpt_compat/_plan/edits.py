@@ -13,7 +13,7 @@ Flat = tuple[Mapping[str, Any], Mapping[str, Path]]  # A planner's entries, and 
 class Edits:
     def __init__(self, template: Tree, then: Flat, now: Flat) -> None:
         """Compares the planner's flat entries and paths with those that torch set up."""
-        self.unchanged: dict[str, Any] = {}  # The entries that the template still speaks for.
+        self.unchanged: dict[str, Any] = {}  # The flat entries that are as torch set them up.
         self.taken: set[Node] = set()  # Renamed or removed.
         self.added: dict[str, tuple[Any, Node | None]] = {}  # With the node that it fills.
         self.renamed: dict[Node, str] = {}
@@ -61,7 +61,7 @@ class Edits:
                     key = self.renamed.pop(part)
                     self.unchanged[key] = self.added.pop(key)[0]
                 self._template.move(node, prefix)
-            elif node.has_tensor and node.kind is Kind.DICT:  # Any other may be one saved item.
+            elif node.has_tensor and node.kind is Kind.DICT:  # Torch 2.3 flattened no other kind.
                 self._follow_moves(node)
 
     def _is_entry(self, node: Node) -> bool:

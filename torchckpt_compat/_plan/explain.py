@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,10 +12,13 @@ import torch
 
 from .._engine.patch import Releases, release_of
 from .._formats.manifest import Manifest
-from .._text import listing, show
+from .._text import count, listing, show
+from .._tree.per_rank import RANK_KEY
 from .._tree.tree import Kind, Tree
+from .ties import saved_twins
 
 _LISTED = 20
+_RANK_NUMBER = re.compile(r"(?:(?<=rank)|(?<=rank[_.-]))\d+")
 _COMPARED = 200  # Saved keys that are compared letter by letter with a missing one.
 _WRAPPERS = {
     "module": "DDP",
@@ -41,6 +45,11 @@ def missing_keys_error(keys: Sequence[str], saved: Manifest, template: Tree) -> 
 def missing_inside_error(holder: str, rest: str) -> Exception:
     line = f"It is not in the item {show(holder)}. That showed only once the item was read, so "
     return _missing(f"{holder}.{rest}", [line + "other parts of the template are already loaded."])
+
+
+def missing_parameter_error(key: str) -> Exception:
+    line = "The saved optimizer did not have this parameter. That showed only once its groups were "
+    return _missing(key, [line + "read, so other parts of the template are already loaded."])
 
 
 def _missing(key: str, lines: list[str]) -> Exception:
@@ -74,13 +83,50 @@ def untyped_keys_message(keys: Sequence[str]) -> str:
     )
 
 
+def unread_tensors_message(tensors: Sequence[str], moments: Sequence[str]) -> str:
+    sentences = []
+    if tensors:
+        sentences.append(
+            f"The checkpoint has {count(len(tensors), 'tensor')} that no rank reads, beside others "
+            f"that are read: {listing(tensors)}. Perhaps the model lost a layer, or the job a rank."
+        )
+    if moments:
+        sentences.append(
+            f"The optimizer state {listing(moments)} is not restored, because the template has no "
+            "place for it. If that layer is frozen just now, unfreeze it before get_state_dict and "
+            "freeze it again after the load."
+        )
+    return " ".join([*sentences, "If this is meant, allow a partial load."])
+
+
+def overflow_message(keys: Sequence[str]) -> str:
+    return (
+        f"The template's dtype cannot hold the saved values of {listing(keys)}, so some of them "
+        "overflowed, wrapped or lost their fraction. Give the template the saved dtype."
+    )
+
+
+def resized_message(keys: Sequence[str]) -> str:
+    return (
+        f"The checkpoint has no value of {listing(keys)} for this rank, because another number of "
+        "ranks saved it. The live value is kept."
+    )
+
+
+def kept_message(missing: Sequence[str], mismatched: Sequence[str]) -> str:
+    reasons = [f"{listing(missing, _LISTED)} (not in the checkpoint)"] * bool(missing)
+    reasons += [f"{listing(mismatched, _LISTED)} (saved with another shape)"] * bool(mismatched)
+    return f"With strict=False, these keep their live values: {'; '.join(reasons)}."
+
+
 def _causes(key: str, saved: Manifest, template: Tree) -> Iterator[str]:
     """The likely causes, best first."""
     names = [str(name) for name in saved.entries if name not in template.leaves]
-    bare, last = _without_wrappers(key), key.rpartition(".")[2]
+    bare, last = without_wrappers(key), key.rpartition(".")[2]
     for name in (name for name in names if name.endswith(last)):
-        if _without_wrappers(name) == bare:
+        if without_wrappers(name) == bare:
             yield _wrapper_cause(key, name)
+    yield from _particular_causes(key, names, saved, template)
     if holder := saved.pickle_above(key):
         why = "as torch 2.3 did with a container without tensors"
         yield (
@@ -105,13 +151,59 @@ def _causes(key: str, saved: Manifest, template: Tree) -> Iterator[str]:
     parent = key.rpartition(".")[0]
     is_emptied = parent and not any(str(name).startswith(f"{parent}.") for name in saved.entries)
     is_open = node is not None and (node.value is None or isinstance(node.value, list))
-    if not saved.maybe_legacy and (is_emptied or is_open):
+    container = saved.find((parent,)) if is_emptied and saved.has_structure else None
+    if container is not None and container.key is None:
+        yield (
+            f"{show(parent)} was saved as an empty dict, so this key cannot be restored. If that "
+            "dict changes its keys as the run goes on, wrap it in torchckpt_compat.opaque()."
+        )
+    is_plain = node is not None and node.kind is not Kind.TENSOR
+    if not (saved.maybe_legacy or saved.has_structure) and is_plain and (is_emptied or is_open):
         yield (
             f"Nothing was saved under {show(parent if is_emptied else key)}. It is new, or it was "
             "an empty dict, of which torch 2.4 and later keep no trace, so it cannot be restored. "
             "Save such state with torchckpt_compat.opaque()."
         )
-    yield "The key is probably new or renamed. If it may keep its value, allow a partial load."
+    yield (
+        "The key is probably new or renamed. If it may keep its value, allow a partial load. "
+        "load_state_dict_from_disk does that with strict=False, and maps old keys with rename=."
+    )
+
+
+def _particular_causes(
+    key: str, unread: list[str], saved: Manifest, template: Tree
+) -> Iterator[str]:
+    if twin := saved_twins(template, [key], saved.entries).get(key):
+        yield (
+            f"It is tied to {show(twin)}, which the checkpoint has. Take it out of the template, "
+            "or use load_state_dict_from_disk, which knows ties."
+        )
+    head, is_in_groups, rest = f".{key}".partition(".param_groups.")
+    prefix = f"{head}.param_groups."[1:]
+    others = [name[len(prefix) :] for name in unread if is_in_groups and name.startswith(prefix)]
+    was_nested = _is_nested_group(others[0]) if others else prefix[:-1] in unread
+    if is_in_groups and (others or was_nested) and was_nested != _is_nested_group(rest):
+        yield (
+            f"The optimizer was saved with flatten_optimizer_state_dict={_is_nested_group(rest)}. "
+            "Pass the same option to get_state_dict and set_state_dict."
+        )
+    number = _RANK_NUMBER.search(key)
+    if number and any(
+        _RANK_NUMBER.sub("", name) == _RANK_NUMBER.sub("", key) for name in saved.entries
+    ):
+        yield (
+            "Other ranks have this key, so the checkpoint probably comes from fewer ranks. Save "
+            'such state with torchckpt_compat.per_rank(value, on_resize="keep"), or load with '
+            "strict=False or a partial load."
+        )
+    if any(RANK_KEY.match(name, len(key) + 1) for name in unread if name.startswith(f"{key}.")):
+        yield "It was saved with per_rank(), so wrap it in torchckpt_compat.per_rank() here too."
+
+
+def _is_nested_group(rest: str) -> bool:
+    """Whether what follows `param_groups.` is a position and one key, and no parameter's name."""
+    position, _, name = rest.partition(".")
+    return position.isdecimal() and "." not in name
 
 
 def _wrapper_cause(key: str, name: str) -> str:
@@ -128,8 +220,8 @@ def _wrapper_cause(key: str, name: str) -> str:
     )
 
 
-def _without_wrappers(key: str) -> list[str]:
-    return [part for part in key.split(".") if part not in _WRAPPERS]
+def without_wrappers(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
 def _nearest(key: str, saved: Manifest, template: Tree) -> list[str]:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from .._formats.manifest import Manifest, SavedNode, refuse_absurd_paths
-from .._torch.tensors import is_sharded, whole_shape
+from .._text import show
+from .._torch.casts import is_narrowing
+from .._torch.tensors import is_quantized, is_sharded, whole_shape
 from .._tree.tree import Kind, Node, Tree
-from . import builders, drift
+from . import builders, drift, modules, optimizers
 from .builders import Builder
 from .edits import Edits
 from .plan import LoadPlan, Mismatch, Rules
@@ -39,10 +41,11 @@ class Matcher:
         if self._rules.structure:
             self._open_bundles(self._template.root)
         self._unnamed = self._saved.keys() - self._template.leaves.keys() - self._edits.added.keys()
-        for child in list(self._template.root.children.values()):
-            self._visit(child)
+        self._visit_children(self._template.root, None)
         self._visit_added()
-        if self._rules.structure and not self._unnamed <= self._plan.reads.keys():
+        unread = self._unnamed - self._plan.reads.keys()
+        if self._rules.structure and unread:
+            self._plan.has_unread_tensors = any(map(self._manifest.is_tensor, unread))
             nodes = filter(_is_top_of_plain_state, self._template.containers.values())
             self._plan.with_unread = [node.saved_path for node in nodes if self._has_unread(node)]
         return self._finished()
@@ -73,7 +76,9 @@ class Matcher:
         for key, target in self._plan.reads.items():
             entry = self._saved[key]
             if not entry.is_pickle and isinstance(target, torch.Tensor):
-                shape = whole_shape(target)
+                if entry.dtype != target.dtype and is_narrowing(entry.dtype, target.dtype):
+                    self._plan.narrowed.append(key)
+                shape = entry.shape if torch.nn.parameter.is_lazy(target) else whole_shape(target)
                 if entry.shape != shape:
                     self._plan.mismatched.append(Mismatch(key, entry.shape, torch.Size(shape)))
         return self._plan
@@ -92,6 +97,8 @@ class Matcher:
         key, rules = node.key, self._rules
         if node in self._edits.taken:
             return
+        if node.kind is Kind.PER_RANK and rules.structure and not holder:
+            return self._read_own_rank(node)
         if node.is_leaf and key in self._saved:
             return self._read(key, node, by_torch=None)
         if holder and not node.has_tensor and not self._matches(node):
@@ -106,12 +113,67 @@ class Matcher:
         if rules.structure and is_restorable and self._restore_whole(key, node):
             return
         if key in self._flattened and not node.has_tensor and key not in self._template.leaves:
-            # Torch 2.3 and earlier would stop here.
+            # Torch 2.3 and earlier take this container for one item, and report it as missing.
             if not rules.structure:
                 return self._plan.missing.append(key)
             self._plan.changed["structure"].append(key)
+        self._visit_children(node, holder)
+
+    def _visit_children(self, node: Node, holder: str | None) -> None:
+        is_module = isinstance(node.owner, torch.nn.Module) and not self._rules.partial
+        decides = is_module and modules.decides_for_itself(node, self._template, self._manifest)
+        if decides and self._restore_whole(node.key, node, takes_anything=True):
+            return
+        settled = self._visit_optimizer(node) if self._rules.optimizers else set()
         for child in list(node.children.values()):
-            self._visit(child, holder)
+            if child not in settled:
+                self._visit(child, holder)
+
+    def _visit_optimizer(self, node: Node) -> set[Node]:
+        """Settles the state that only one side has. Returns the children that need no visit."""
+        if node.kind is not Kind.DICT or not node.has_tensor or node in self._edits.touched:
+            return set()
+        manifest = self._manifest
+        if not optimizers.is_nested(node):
+            stateless = set(optimizers.flat_keys_without_saved_state(node, manifest))
+            for child in stateless:
+                self._write(child, builders.Fixed(None), "optimizer")
+            return stateless
+        state, lists = node.children["state"], optimizers.saved_lists_of_parameters(node, manifest)
+        # Torch 2.3 saved an optimizer without tensors, or its empty state, as one item.
+        for whole in (node, state) if optimizers.is_keyed_by_id(node) else ():
+            if manifest.is_pickle(whole.key) and whole.has_tensor:
+                self._write(whole, self._stage(whole.key, None), "optimizer")
+                return set(node.children.values()) if whole is node else {state}
+        if not lists or not state.children:
+            return set()
+        if optimizers.is_keyed_by_id(node):
+            return {state} if self._restore_state_by_id(state) else set()
+        stateless = set(optimizers.without_saved_state(node, manifest))
+        for key in lists if stateless else ():
+            self._stage(key, None)
+        for own in state.children.values():
+            if own in stateless:
+                self._write(own, builders.NoState(own.key, own.name, lists), "optimizer")
+            else:
+                self._visit(own)
+        return {state}
+
+    def _restore_state_by_id(self, state: Node) -> bool:
+        """The optimizer ends with exactly the saved state, whether it had more or less."""
+        saved = self._manifest.find(state.saved_path)
+        keys = set(saved.keys()) if saved else set()
+        if keys == {leaf.key for leaf in state.leaves()}:
+            return False
+        if not keys:
+            self._write(state, builders.Fixed({}), "optimizer")
+            return True
+        self._plan.changed["optimizer"].append(state.key)
+        return self._restore_whole(state.key, state, may_shrink=True)
+
+    def _read_own_rank(self, node: Node) -> None:
+        if not self._restore_whole(node.key, node):
+            self._absent(node.key, node)
 
     def _visit_added(self) -> None:
         for key, (value, node) in self._edits.added.items():
@@ -123,7 +185,10 @@ class Matcher:
                 self._read(key, node, by_torch=False)
 
     def _read(self, key: str, node: Node, by_torch: bool | None) -> None:
-        """`by_torch` says whether torch's own write of a pickled value lands in the template."""
+        """`by_torch` says whether torch's own write of a pickled value lands in the template.
+
+        With None, that depends on the keys above the node.
+        """
         rules, reads = self._rules, self._plan.reads
         if not self._saved[key].is_pickle:
             if node.kind is Kind.TENSOR:
@@ -132,6 +197,8 @@ class Matcher:
                 reads[key] = node.value  # Torch refuses this, in its own words.
             elif not self._restore_whole(key, node):
                 self._plan.missing.append(key)
+        elif key in self._plan.staged:
+            self._write(node, builders.Item(key))
         elif not rules.structure:
             reads[key] = node.value
         elif node.kind in _WRAPPERS:
@@ -191,7 +258,7 @@ class Matcher:
         if node.key not in self._flattened:
             rule = "legacy" if self._manifest.maybe_legacy else "structure"
             self._write(self._opened(node), self._stage(node.key, None), rule)
-        elif self._rules.structure and any(leaf.kind in _WRAPPERS for leaf in node.leaves()):
+        elif self._rules.structure and any(leaf.kind is not Kind.PLAIN for leaf in node.leaves()):
             self._write(self._opened(node), self._stage(node.key, None))
         else:  # Torch 2.3 and earlier match it themselves.
             self._read(node.key, node, by_torch=None)
@@ -207,32 +274,44 @@ class Matcher:
     def _opened(self, node: Node) -> Node:
         return self._template.opened_fully(node, leave=self._edits.taken)
 
-    def _restore_whole(self, key: str, node: Node) -> bool:
-        """Returns False where there is nothing to rebuild, and the keys match one by one."""
+    def _restore_whole(
+        self, key: str, node: Node, *, takes_anything: bool = False, may_shrink: bool = False
+    ) -> bool:
+        """Returns False where there is nothing to rebuild, and the keys match one by one.
+
+        With `may_shrink`, tensors that were not saved are dropped. With `takes_anything`, those
+        of another shape are replaced as well.
+        """
+        is_asked = takes_anything or may_shrink
         is_edited = node.children and node in self._edits.touched
-        if key == node.key and (is_edited or self._is_as_saved(node)):
+        if key == node.key and (is_edited or (not is_asked and self._is_as_saved(node))):
             return False
         if self._manifest.is_pickle(key) and not node.is_leaf and not self._may_be_one_item(node):
             return False
         saved = self._manifest.find(node.saved_path if key == node.key else (key,))
         if saved is None or (not node.is_leaf and saved.key in self._template.leaves):
             return False
-        if node.children and self._is_as_saved(node, saved):
+        if node.children and not is_asked and self._is_as_saved(node, saved):
             return False
         self._gaps = refuse_absurd_paths(saved, key, self._gaps)
         if node.kind is Kind.OPAQUE:
             node = self._template.opened(node)
             self._open_bundles(node)
-        restore = SubtreeRestore(self._plan, self._edits, self._stage, node)
+        for part in node.walk() if takes_anything else ():
+            part.takes_anything = True
+        restore = SubtreeRestore(self._plan, self._edits, self._stage, node, may_shrink)
         builder = restore.builder(saved, key, node)
         if builder is None:
             return False
         self._plan.subtrees.append(restore.subtree)
-        self._write(node, builder, "structure" if restore.is_reshaped else None)
+        self._write(node, builder, "structure" if restore.is_reshaped and not is_asked else None)
         return True
 
     def _is_as_saved(self, node: Node, saved: SavedNode | None = None) -> bool:
-        """Without `saved`, answers only when the whole checkpoint has no unnamed key."""
+        """Whether a container has just the saved keys, so that they can be matched one by one.
+
+        Without `saved` it is a quick test, which fails if any key of the checkpoint is unnamed.
+        """
         if node.is_leaf or not self._all_saved(node):
             return False
         if self._manifest.has_structure and not (saved and self._has_saved_layout(node, saved)):
@@ -257,7 +336,8 @@ class Matcher:
         return node.leaves_a_trace and self._all_saved(node)
 
     def _all_saved(self, node: Node) -> bool:
-        return all(leaf.key in self._saved for leaf in node.leaves())
+        leaves = node.leaves()
+        return all(leaf.key in self._saved and leaf.kind is not Kind.PER_RANK for leaf in leaves)
 
     def _was_saved(self, node: Node) -> bool:
         return self._edits.key_of(node) in self._saved
@@ -283,6 +363,8 @@ class Matcher:
             plan.reads[key] = None
         elif node is not None and node.kind is Kind.TENSOR:
             plan.reads[key] = self._destination(node)
+        elif is_quantized(entry.dtype):
+            plan.refusal = f"{show(key)} is quantized, so the template needs a tensor for it."
         else:
             plan.reads[key] = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
             plan.fresh.add(key)
@@ -290,13 +372,13 @@ class Matcher:
 
     def _destination(self, node: Node) -> Any:
         value = self._flattened.get(node.key, node.value)
-        return node.value if node.in_opaque else value
+        return node.value if node.takes_anything else value
 
 
 def _torch_can_assign(node: Node) -> bool:
     """True if all containers above are lists or dicts with string keys, as torch assumes."""
     steps = (part for part in (node, *node.above()) if part.parent is not None)
-    return not node.in_opaque and all(
+    return not node.takes_anything and all(
         type(part.name) is str or (part.parent and isinstance(part.parent.value, list))
         for part in steps
     )

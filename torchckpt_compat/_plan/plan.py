@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._formats.manifest import Manifest
-from .._tree.tree import Node, Path, Tree
+from .._tree.per_rank import RANK_KEY, Rank
+from .._tree.tree import Kind, Node, Path, Tree
 from .builders import Builder
 
 
@@ -19,6 +20,8 @@ class Rules:
     legacy: bool = True  # Containers that torch 2.3 saved as one item.
     structure: bool = True  # Lists, empty dicts, None, opaque and key types.
     drift: bool = True  # Keys that torch added to or removed from optimizers and schedulers.
+    optimizers: bool = True  # State that only some of an optimizer's parameters have.
+    rank: Rank | None = field(default_factory=Rank)  # For `per_rank`. None takes any rank's.
     partial: bool = False  # Keys that the checkpoint lacks keep their values.
     # Whether torch's planner carries out the load. It assigns some values itself, and it
     # replaces a tensor inside a pickled item if the shapes differ.
@@ -32,7 +35,7 @@ class Subtree:
     key: str
     was_empty: bool
     extras: list[str] = field(default_factory=list)
-    # The extras that stand beside the template's tensors, in a dict that it could select from.
+    # The extras in a dict of which the template has other tensors. It may have left them out.
     optional: list[str] = field(default_factory=list)
     # The extras in list entries beyond the template's last module or optimizer.
     surplus: list[str] = field(default_factory=list)
@@ -51,7 +54,7 @@ class LoadPlan:
     template: Tree
     manifest: Manifest
     rules: Rules
-    kept: set[Node]  # What a planner subclass took out of the load.
+    taken: set[Node]  # What a planner subclass took out of the load.
 
     # What to read.
     reads: dict[str, Any] = field(default_factory=dict)  # Flat key -> the tensor to fill, if any.
@@ -65,11 +68,22 @@ class LoadPlan:
     # What does not fit.
     missing: list[str] = field(default_factory=list)
     mismatched: list[Mismatch] = field(default_factory=list)
+    refusal: str | None = None  # Why the load cannot go on, for any other reason.
+    narrowed: list[str] = field(default_factory=list)  # Read into a dtype that holds less.
+    tied: dict[str, str] = field(default_factory=dict)  # Not saved, but tied to a key that is.
+    resized: list[str] = field(default_factory=list)  # `per_rank` values that stay as they are.
+    has_unread_tensors: bool = False
     with_unread: list[Path] = field(default_factory=list)  # Dicts that may leave keys unread.
-    gained: dict[str, str] = field(
-        default_factory=dict
-    )  # In list entries. Each with an entry's key.
+    # Keys that the dicts in a list get from the checkpoint, each with a saved key at or below it.
+    gained: dict[str, str] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)  # From list entries.
 
     # The keys that each rule changed.
     changed: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def unread(self) -> list[str]:
+        """The saved keys that this rank's template does not ask for."""
+        asked = {*self.reads, *(key for key, _, _ in self.mismatched)}
+        per_rank = {n.key for n in self.template.leaves.values() if n.kind is Kind.PER_RANK}
+        keys = (key for key in self.manifest.entries if key not in asked)
+        return [key for key in keys if RANK_KEY.split(key)[0].removesuffix(".") not in per_rank]

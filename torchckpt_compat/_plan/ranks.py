@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from .._errors import CheckpointError, UnreadKeysWarning, warn
+from .._errors import CheckpointError, UnreadKeysWarning, UnreadTensorsWarning, warn
 from .._formats.manifest import Manifest
 from .._text import count, listing, show
-from . import drift
+from .._tree.per_rank import RANK_KEY
+from . import drift, explain
+from .optimizers import saved_optimizers
 from .plan import LoadPlan, Subtree
 
 Note = dict[str, Any]  # Builtins only: it is pickled between ranks.
@@ -17,12 +19,14 @@ Note = dict[str, Any]  # Builtins only: it is pickled between ranks.
 def note(plan: LoadPlan) -> Note | None:
     """What a rank tells the coordinator, if anything."""
     subtrees = [vars(subtree) for subtree in plan.subtrees if subtree.extras]
-    if not subtrees and not plan.with_unread:
+    has_unread = plan.with_unread or plan.has_unread_tensors
+    if not subtrees and not has_unread:
         return None
     return {
         "subtrees": subtrees,
         "with_unread": plan.with_unread,
-        "skipped": [node.key for node in plan.kept] if plan.with_unread else [],
+        "taken": [node.key for node in plan.taken] if has_unread else [],
+        "is_one_object": plan.template.root.owner is not None,
         "partial": plan.rules.partial,
     }
 
@@ -41,13 +45,29 @@ def settle(
     dropped: list[set[str]] = [set() for _ in notes]
     read = set(named)
     for own_dropped, own, own_subtrees in zip(dropped, notes, subtrees):
-        read.update(own["skipped"] if own else ())
+        read.update(own["taken"] if own else ())
         for subtree in own_subtrees:
             own_dropped.update(_left_out(subtree, named, manifest, bool(own and own["partial"])))
             read.update(subtree.extras)
     paths = dict.fromkeys(path for own in filter(None, notes) for path in own["with_unread"])
     _warn_about_unread(paths, read, manifest, ignore_drift)
+    if not any(own["partial"] for own in filter(None, notes)):
+        is_one_object = any(own["is_one_object"] for own in filter(None, notes))
+        _warn_about_unread_tensors(read, manifest, is_one_object)
     return dropped
+
+
+def refusal_on_one_rank(plan: LoadPlan) -> str | None:
+    """What `settle` would raise if there were no other rank."""
+    named = set(plan.reads).difference(*(subtree.extras for subtree in plan.subtrees))
+    for subtree in plan.subtrees:
+        sharded = set(filter(plan.manifest.is_sharded, subtree.extras))
+        try:
+            if subtree.surplus or not sharded.issubset(subtree.optional):
+                _left_out(subtree, named, plan.manifest, partial=False)
+        except RuntimeError as error:
+            return str(error)
+    return None
 
 
 def _left_out(subtree: Subtree, named: set[str], manifest: Manifest, partial: bool) -> set[str]:
@@ -86,7 +106,7 @@ def _warn_about_unread(
     for top in filter(None, map(manifest.find, paths)):
         for node in top.walk():
             for name, child in node.children.items():
-                if child.key is None or child.key in read:
+                if child.key is None or child.key in read or RANK_KEY.search(child.key):
                     continue
                 if not (ignore_drift and drift.row(name, node.children, in_group=False)):
                     unread[child.key] = None
@@ -97,3 +117,21 @@ def _warn_about_unread(
             "goes on, wrap it in torchckpt_compat.opaque().",
             UnreadKeysWarning,
         )
+
+
+def _warn_about_unread_tensors(read: set[str], manifest: Manifest, is_one_object: bool) -> None:
+    """Leaving out a whole top-level entry, or a whole optimizer, is a choice."""
+    tensors = [key for key in manifest.entries if key not in read and manifest.is_tensor(key)]
+    if not tensors:
+        return
+    paths = [manifest.path(key) for key in read if key in manifest.entries]
+    begun = {path[:depth] for path in paths for depth in range(not is_one_object, len(path))}
+    unread: list[str] = []
+    moments: list[str] = []
+    optimizers = {key: top for top, keys in saved_optimizers(manifest).items() for key in keys}
+    for key in tensors:
+        top = optimizers.get(key, manifest.path(key)[: not is_one_object])
+        if top in begun and 0 not in manifest.entries[key].shape and not RANK_KEY.search(key):
+            (moments if key in optimizers else unread).append(key)
+    if unread or moments:
+        warn(explain.unread_tensors_message(unread, moments), UnreadTensorsWarning)

@@ -45,7 +45,7 @@ class Rebuilder:
         """
         return None
 
-    def unguided(self, saved: SavedNode, name: str, parent: Node) -> None:
+    def note_extra(self, saved: SavedNode, name: str, parent: Node) -> None:
         """Is told of each saved child that a container of the guide does not have."""
 
     def _child(
@@ -66,7 +66,7 @@ class Rebuilder:
         for index in map(str, range(max(length, len(guides)))):
             child, own = saved.children.get(index), guides.get(index)
             if guide and child and not own:
-                self.unguided(child, index, guide)
+                self.note_extra(child, index, guide)
             entry = self._child(child, f"{key}.{index}", own) if child or own else None
             if entry is not None or child is not None or len(entries) < length:
                 entries.append(entry)
@@ -79,7 +79,7 @@ class Rebuilder:
         numbered = bool(guides) and all(type(child.name) is int for child in guides.values())
         # If the saved dict has keys of its own, it is another dict than the guide's.
         is_same_dict = guide is not None and (
-            guides.keys() >= saved.children.keys() or drift.is_torchs(guide)
+            guides.keys() >= saved.children.keys() or drift.has_torchs_keys(guide)
         )
         entries, has_literals = [], False
         for text in {**names, **saved.children, **guides}:
@@ -87,7 +87,7 @@ class Rebuilder:
             if child is None and (own is None or not (is_same_dict or own.leaves_a_trace)):
                 continue
             if guide and child and not own:
-                self.unguided(child, text, guide)
+                self.note_extra(child, text, guide)
             builder = self._child(child, f"{key}.{text}" if key else text, own, is_same_dict)
             if builder is None:
                 continue

@@ -10,15 +10,16 @@ import torch
 from .._errors import CheckpointError, warn
 from .._formats.checkpoint import Checkpoint, TrustLevel
 from .._formats.manifest import SavedNode, refuse_absurd_paths
-from .._formats.single_file import SingleFile, selected
+from .._formats.single_file import SingleFile, manifest_of_state, selected
 from .._storage.damage import refuse
-from .._text import show
+from .._text import listing, show
 from .._torch.tensors import local_pieces
 from .._transfer.reading import Progress, Reading
 from .._tree.containers import ABSENT
 from . import explain
 from .builders import Loaded
 from .rebuild import Rebuilder
+from .rename import Rename, new_keys, renamed, with_new_names
 
 
 def load_whole(
@@ -39,6 +40,18 @@ def load_whole(
     if loaded.untyped:
         warn(explain.untyped_keys_message([key or "the top" for key, _ in loaded.untyped.values()]))
     return state
+
+
+def with_renamed_keys(state: Any, rename: Rename) -> Any:
+    """A loaded state in new containers. Its tensors stay the same objects, and so stay tied."""
+    manifest, collisions = manifest_of_state(state, None, ())
+    if collisions:
+        raise ValueError(f"A rename cannot tell apart the keys {listing(sorted(collisions))}.")
+    manifest = renamed(manifest, new_keys(manifest.entries, rename), None)
+    builder = Rebuilder(trusted=True).builder(manifest.root, "")
+    assert builder is not None  # It leaves nothing out.
+    values = {key: with_new_names(entry, entry.value) for key, entry in manifest.entries.items()}
+    return builder.build(Loaded(values))
 
 
 def outline(checkpoint: Checkpoint) -> Any:

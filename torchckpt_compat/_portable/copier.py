@@ -15,7 +15,8 @@ from .._text import cause, show
 from .._torch.tensors import is_a, is_sharded
 from .._tree.containers import MAX_DEPTH, SCALARS, SEQUENCES, emptied, with_changes
 from .._tree.opaque import Opaque
-from .._tree.reachable import holds_sharded, parts_of
+from .._tree.per_rank import PerRank
+from .._tree.reachable import holds_sharded, parts_of, reachable
 from . import modules
 from .keys import LiveModules, Renaming, versions_of
 from .tensors import Tensors
@@ -37,6 +38,8 @@ class PortableCopier:
     def convert(self, value: Any, key: str = "", depth: int = 0) -> Any:
         if type(value) in SCALARS:
             return value
+        if not self._alive:  # The top of the state.
+            self._tensors.expect(p for p in reachable(value) if isinstance(p, torch.Tensor))
         if id(value) in self._memo:
             return self._memo[id(value)]
         if depth > MAX_DEPTH:
@@ -51,6 +54,8 @@ class PortableCopier:
             return self._tensor(value, key)
         if type(value) is Opaque:
             return Opaque(self.convert(value.value, key, depth))
+        if type(value) is PerRank:
+            return PerRank(self.convert(value.state(), key, depth), value.on_resize)
         if isinstance(value, (dict, UserDict, MappingProxyType)):
             return self._mapping(value, prefix, depth)
         if isinstance(value, (list, deque, UserList)) and self._snapshot:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,14 +22,19 @@ from .._torch.tensors import (
     storage_id,
     whole_shape,
 )
+from .._tree.compact import Compactor
 from .._tree.containers import SCALARS
 
 
 class Tensors:
     def __init__(self, snapshot: bool) -> None:
         """Without `snapshot`, a CPU tensor is passed as it is."""
-        self._snapshot = snapshot
+        self._snapshot, self._compactor = snapshot, Compactor(())
         self._copies: dict[object, tuple[Any, Any]] = {}  # The original keeps the key in use.
+
+    def expect(self, tensors: Iterable[Any]) -> None:
+        """With all tensors known, a small view can be copied without the storage behind it."""
+        self._compactor = Compactor(tensors)
 
     def on_cpu(self, tensor: Any) -> Any:
         if torch.nn.parameter.is_lazy(tensor):
@@ -53,6 +59,8 @@ class Tensors:
         odd = odd or tensor.is_conj() or tensor.is_neg() or type(tensor) is not torch.Tensor
         if odd or tensor.device.type not in ("cpu", "cuda"):
             return tensor.clone() if tensor.is_cpu else tensor.cpu()
+        if (smaller := self._compactor.smaller(tensor)) is not None:
+            return smaller
         # Copying the storage keeps views tied, and needs no contiguous copy on the GPU.
         storage, key = tensor.untyped_storage(), storage_id(tensor)
         if key not in self._copies:

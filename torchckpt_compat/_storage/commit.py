@@ -32,13 +32,15 @@ class Commit:
         self._folder, self._sync, self._claim = folder, sync, claims.Claim()
         self.claim_name = self._claim.name
         self.token = self._claim.token  # In the shards' names. Empty for torch's own names.
-        self._is_open, self._may_be_published = True, False
+        self._needs_tidying, self._may_be_published = True, False
         self._before = _listing(folder)
         self._old_shards = self._shards_in_use(self._before)
         refuse_read_only(folder / name for name in self._old_shards.intersection(self._before))
-        is_first = not any(map(_is_metadata, self._before)) and not (folder / METADATA).kind
-        # A token shows that a shard is ours to remove. For torch's own names it takes this list,
-        # which is kept in the claim, so that the next save can finish the job.
+        is_first = (
+            not any(map(_is_metadata_or_draft, self._before)) and not (folder / METADATA).kind
+        )
+        # A shard with a token is the package's to remove. One with torch's own name may be the
+        # user's, so it goes only if listed here. The claim keeps the list, in case this save dies.
         self._removable = {name for name in self._old_shards if not _token_of(name)}
         self._removable |= _listed_by_dead_saves(folder, self._before)
         listed = [*self._removable, *([_ANY_OF_TORCHS_NAMES] if is_first else [])]
@@ -46,7 +48,9 @@ class Commit:
             with (folder / self.claim_name).create(sync and bool(self._removable)) as file:
                 file.write("\n".join(listed).encode())
             names = _listing(folder)
-            is_first = is_first and not any(map(_is_metadata, names)) and not self._others(names)
+            is_first = (
+                is_first and not any(map(_is_metadata_or_draft, names)) and not self._others(names)
+            )
             self.token = "" if is_first else self.token
             with contextlib.suppress(OSError):
                 self._sweep(is_published=False)  # Makes room, if a dead save left shards.
@@ -59,8 +63,9 @@ class Commit:
         folder = self._folder
         if (folder / self.claim_name).kind is None:
             raise CheckpointError(
-                f"The save to {show(folder.path, 1000)} was not committed, because its files were "
-                f"removed. Another host does that to a save that has run for {claims.PATIENCE} s."
+                f"The save to {show(folder.path, 1000)} was not committed, because its files are "
+                "gone. A second save from another host removes them after "
+                f"{claims.PATIENCE // 60} minutes."
             )
         names = _listing(folder)
         self._removable |= {name for name in self._shards_in_use(names) if not _token_of(name)}
@@ -69,16 +74,16 @@ class Commit:
         (folder / METADATA).publish(metadata, f"{METADATA}{self.claim_name}", self._sync)
         for name in filter(_RANK_METADATA.fullmatch, names):  # `dcp.load` could fall back on it.
             (folder / name).remove()
-        self._is_open = False
+        self._needs_tidying = False
         with self._tidying():
             self._sweep(is_published=True)
             self._remove([self.claim_name])
 
     def close(self, has_failed: bool) -> None:
         """Ends a save that did not publish."""
-        if not self._is_open:
+        if not self._needs_tidying:
             return
-        self._is_open = False
+        self._needs_tidying = False
         with self._tidying():
             names = _listing(self._folder) if has_failed else []
             own = [name for name in names if self._is_own(name)]
@@ -115,39 +120,40 @@ class Commit:
         in_use = self._shards_in_use([METADATA])
         if not (in_use or is_published):  # With no checkpoint in sight, any file may matter.
             return
-        kept = {*running, *map(_token_of, in_use)}
-        kept |= set() if is_published else {self._claim.token}
-        unused = [name for name in names if name not in in_use and self._is_unused(name, kept)]
+        # With the empty token standing for torch's own names.
+        needed = {*running, *map(_token_of, in_use), *([] if is_published else [self.token])}
+        candidates = (name for name in names if name not in in_use)
+        unused = [name for name in candidates if self._is_unused(name, needed, running)]
         if self._sync and unused and not is_published:
             self._folder.sync()  # A dead save's commit must be durable before the old one goes.
         # Claims first: a save that was wrongly presumed dead then notices, and does not commit.
         self._remove(sorted(unused, key=lambda name: not claims.token_in(name)))
 
-    def _is_unused(self, name: str, kept: Collection[str]) -> bool:
-        """`kept` has the tokens that are needed, and the empty one if torch's own names are."""
-        if name.endswith(claims.SUFFIX):
-            token = claims.token_in(name.removeprefix(METADATA))
-            is_dead = token and not claims.is_alive(self._folder / name.removeprefix(METADATA))
-            return bool(is_dead) and name != self.claim_name
+    def _is_unused(self, name: str, needed: Collection[str], running: Collection[str]) -> bool:
+        """Both collections hold tokens: of any save whose files are needed, and of other saves."""
+        if name.endswith(claims.SUFFIX):  # A claim, or a draft of `.metadata` named after one.
+            claim = self._folder / name.removeprefix(METADATA)
+            return bool(claims.token_in(claim.name)) and not claims.is_alive(claim)
         if not _SHARD.fullmatch(name):
             return False
-        if token := _token_of(name):
-            return token not in kept
         if name in self._removable:
-            return _ANY_OF_TORCHS_NAMES not in kept
-        if "" in kept or _ANY_OF_TORCHS_NAMES in kept:
+            return "" not in running
+        if _token_of(name) in needed:
             return False
+        if _token_of(name) or _ANY_OF_TORCHS_NAMES in self._removable:
+            return True
         # A rank with nothing to write leaves an empty shard, which no metadata names.
         status = (self._folder / name).status() if self._removable else None
-        return _ANY_OF_TORCHS_NAMES in self._removable or (status is not None and not status.size)
+        return status is not None and not status.size
 
     def _others(self, names: Iterable[str]) -> set[str]:
-        """The tokens of the other running saves, with "*" if one may use torch's own names."""
+        """The tokens of the other running saves, with "" if one may use torch's own names."""
         running = set()
         for name in names:
             token = claims.token_in(name)
             if token and name != self.claim_name and claims.is_alive(self._folder / name):
-                running |= {token} | (_listed_in(self._folder / name) & {_ANY_OF_TORCHS_NAMES})
+                is_first = _ANY_OF_TORCHS_NAMES in _listed_in(self._folder / name)
+                running |= {token, ""} if is_first else {token}
         return running
 
     def _shards_in_use(self, names: Iterable[str]) -> set[str]:
@@ -201,9 +207,10 @@ def _token_of(shard: str) -> str:
     return (found and found[2]) or ""
 
 
-def _is_metadata(name: str) -> bool:
+def _is_metadata_or_draft(name: str) -> bool:
     """A draft counts: a save that died just before its rename can be completed by hand."""
-    return name.startswith(METADATA) or bool(_RANK_METADATA.fullmatch(name))
+    is_draft = name.startswith(METADATA) and name.endswith((claims.SUFFIX, f"{METADATA}.tmp"))
+    return name == METADATA or is_draft or bool(_RANK_METADATA.fullmatch(name))
 
 
 def _listing(folder: Storage) -> list[str]:

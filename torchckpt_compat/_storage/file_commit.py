@@ -19,7 +19,9 @@ _OPEN_FILES = ("/dev/fd/", "/dev/std", "/proc/")  # Names for a file that someon
 
 
 @contextlib.contextmanager
-def replacing(target: Storage, overwrite: bool = True) -> Iterator[Storage]:
+def replacing(
+    target: Storage, overwrite: bool = True, follow_links: bool = True
+) -> Iterator[Storage]:
     """Yields a place to write to and sync, and then moves that file to `target`.
 
     The draft has the target's name, in a hidden folder beside it, because torch writes a file's
@@ -31,13 +33,15 @@ def replacing(target: Storage, overwrite: bool = True) -> Iterator[Storage]:
             with target.replacing(f".{target.name}{claim.name}") as draft:
                 yield draft
         else:
-            yield from _replacing_locally(target, overwrite, claim.name)
+            real = LocalStorage(target.resolved() if follow_links else target.path)
+            yield from _replacing_locally(target, real, overwrite, claim.name)
     finally:
         claim.release()
 
 
-def _replacing_locally(target: Storage, overwrite: bool, claim: str) -> Iterator[Storage]:
-    real = LocalStorage(target.resolved())
+def _replacing_locally(
+    target: Storage, real: LocalStorage, overwrite: bool, claim: str
+) -> Iterator[Storage]:
     drafts, had_file = _drafts_of(real), real.kind is not None
     draft = LocalStorage(f"{drafts.path}/{claim}/{target.name}")
     if not _made_folder(draft.parent):
@@ -86,7 +90,8 @@ def is_scratch_file(path: str) -> bool:
                 with contextlib.suppress(OSError):
                     if os.path.samestat(os.fstat(descriptor), status):
                         modes.add(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE)
-    # A descriptor for writing alone belongs to a save that a signal handler has interrupted.
+    # `torch.save` opens its file write-only. So an empty file that is open that way is no scratch
+    # file: a signal handler has interrupted a save to it, which must not share it with this one.
     return os.O_RDWR in modes or (not status.st_size and os.O_WRONLY not in modes)
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .._errors import warn
 from .._text import cause, show
 from .base import Storage
 from .local import LocalStorage
@@ -59,6 +60,15 @@ def without_suffix(path: str) -> str:
 def is_part_of_folder(path: str) -> bool:
     """Whether a file is named as DCP names its own."""
     return os.path.basename(path) == METADATA or path.endswith(".distcp")
+
+
+def warn_about_safetensors_name(path: str) -> None:
+    """For a path that a torch file is about to be written to."""
+    if path.lower().endswith(".safetensors"):
+        warn(
+            f"{show(path, 1000)} is written as a torch file, which readers of safetensors refuse. "
+            "Choose another name, or save it in that format."
+        )
 
 
 def stays_inside(name: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import glob
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -86,7 +87,11 @@ class UrlStorage(Storage):
             with contextlib.suppress(OSError):
                 draft.remove()
             raise
-        self.files.mv(draft.inner_path, self.inner_path)
+        if glob.has_magic(draft.inner_path):  # `mv` would take the name for a pattern.
+            self.files.cp_file(draft.inner_path, self.inner_path)
+            draft.remove()
+        else:
+            self.files.mv(draft.inner_path, self.inner_path)
         self._forget()
 
     def publish(self, data: bytes, draft_name: str, sync: bool) -> None:

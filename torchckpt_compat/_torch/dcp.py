@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
 import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from .tensors import is_a
 
@@ -80,6 +84,15 @@ def has_stream_transforms(writer: Any) -> bool:
 
 def caches_plans(planner: Any) -> bool:
     return getattr(planner, "_enable_plan_caching", False)
+
+
+def longest_timeout() -> datetime.timedelta:
+    """That of the default process group, or gloo's usual one if that is longer."""
+    group, timeouts = torch.distributed.group.WORLD, [torch.distributed.default_pg_timeout]
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            timeouts.append(group._get_backend(device).options._timeout)
+    return max(timeouts)
 
 
 def _filesystem() -> Any:

@@ -21,9 +21,11 @@ def safe_unpickler(file: Any, **options: Any) -> Any:
     return torch._weights_only_unpickler.Unpickler(file, **options)
 
 
-def allowed_globals() -> Container[str]:
-    """The names that `weights_only=True` allows before the user adds any."""
-    return torch._weights_only_unpickler._get_allowed_globals()
+def allowed_globals(with_users: bool = False) -> Container[str]:
+    """The names that `weights_only=True` allows: torch's own, or also those that were added."""
+    module = torch._weights_only_unpickler
+    added: Any = getattr(module, "_get_user_allowed_globals", dict)() if with_users else {}
+    return {**module._get_allowed_globals(), **added}
 
 
 def is_weights_only_forced() -> bool:

@@ -147,7 +147,7 @@ def is_ordinary(tensor: Any) -> bool:
     # FSDP frees a tensor's memory by resizing its storage to nothing.
     length = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
     end = (tensor.storage_offset() + length) * tensor.element_size()
-    return not length or end <= tensor.untyped_storage().nbytes()
+    return not length or (end <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0)
 
 
 def is_quantized(dtype: Any) -> bool:

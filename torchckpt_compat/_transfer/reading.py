@@ -12,6 +12,7 @@ import torch
 
 from .._storage.base import File
 from .._storage.damage import Damage, DamageError
+from .._torch.casts import overflows
 from .._torch.tensors import Piece, is_ordinary, span
 from . import staging
 from .checksum import crc32, joined
@@ -65,13 +66,7 @@ class _Buffer:
     def __init__(self) -> None:
         self.memory: Any = None
         self.used = 0
-        self.copies: list[tuple[Any, Any, list[_Started]]] = []
-
-    def drain(self) -> None:
-        for target, source, transfers in self.copies:
-            if None not in [transfer.result() for transfer in transfers]:
-                target.copy_(source)
-        self.used, self.copies = 0, []
+        self.copies: list[tuple[Any, Any, Any, list[_Started]]] = []  # Key, target, source.
 
 
 class Reading:
@@ -89,10 +84,11 @@ class Reading:
         """With `only_check`, no tensor is written to. `pinned` is for copies to a GPU."""
         self.checked, self.only_check = checked, only_check
         self.has_failed = False
+        self.overflowed: dict[Any, None] = {}
         self.unchecked = 0  # Blobs that were passed without a checksum.
         self._pinned, self._progress, self._on_damage = pinned, progress, on_damage
         self._workers = Workers()
-        self._addresses: set[int] = set()
+        self._addresses: set[int] = set()  # Of the tensors that may still be written to.
         self._pending: deque[tuple[Blob, list[_Started]]] = deque()
         self._buffers = deque([_Buffer(), _Buffer()])  # One is filled while the other is copied.
 
@@ -111,7 +107,9 @@ class Reading:
         checked = self.checked and blob.crc is not None
         self.unchecked += not checked
         file, base = blob.locate()
-        if blob.size < _WORTH_A_THREAD and self._added_at_once(blob, file, base, wanted, checked):
+        if self._addresses and any(_address(own.tensor) in self._addresses for _, own in wanted):
+            self.wait()  # Of two keys that share a tensor, the later one must win.
+        if blob.size < _WORTH_A_THREAD and self._read_small_blob(blob, file, base, wanted, checked):
             return None
         started: list[_Started] = []
         for stored, piece in () if self.only_check else wanted:
@@ -131,11 +129,18 @@ class Reading:
         self.add(blob, [(whole, Piece((0,), data))])
         return data
 
+    def copy(self, key: Any, target: Any, source: Any) -> None:
+        """The one place where values are cast. It notes a key whose values do not survive that."""
+        if source.dtype != target.dtype and overflows(source, target.dtype):
+            self.overflowed[key] = None
+        target.copy_(source)
+
     def wait(self) -> None:
         for buffer in reversed(self._buffers):
-            buffer.drain()
+            self._drain(buffer)
         while self._pending:
             self._finish(*self._pending.popleft())
+        self._addresses.clear()
 
     def report(self, damage: Damage) -> None:
         self.has_failed = True
@@ -143,7 +148,7 @@ class Reading:
             raise DamageError(damage)
         self._on_damage(damage)
 
-    def _added_at_once(
+    def _read_small_blob(
         self,
         blob: Blob,
         file: File,
@@ -151,7 +156,7 @@ class Reading:
         wanted: Sequence[tuple[StoredTensor, Piece]],
         checked: bool,
     ) -> bool:
-        """The short way, for a small blob that is only checked or that is one whole tensor."""
+        """Reads a blob that is only checked or is one whole tensor. False for any other."""
         target = None
         if wanted and not self.only_check:
             stored, (_, target) = wanted[0]
@@ -179,12 +184,10 @@ class Reading:
             return []
         first = stored.offset + sum([at * stride for at, stride in zip(piece.corner, strides)])
         start = base + first * width
+        self._addresses.add(_address(target))
         if _has_same_layout(target, stored):
             torch.autograd.graph.increment_version(target)  # As an in-place copy would.
             size = target.numel() * width
-            if target.data_ptr() in self._addresses:  # Tied tensors must not be written at once.
-                self.wait()
-            self._addresses.add(target.data_ptr())
             return self._start(Transfer(file, start, size, target.data_ptr(), target), checked)
         started = []
         for offset, slab in staging.slabs(target, strides, width):
@@ -194,14 +197,20 @@ class Reading:
             runs = None if checked or file.is_remote else _runs(slab.shape, strides, width)
             own = self._start(whole, checked) if runs is None else self._start_runs(whole, runs)
             source = memory.view(stored.dtype).as_strided(slab.shape, strides)
-            buffer.copies.append((slab, source, own))
+            buffer.copies.append((stored.blob.key, slab, source, own))
             started += own
         return started
+
+    def _drain(self, buffer: _Buffer) -> None:
+        for key, target, source, transfers in buffer.copies:
+            if None not in [transfer.result() for transfer in transfers]:
+                self.copy(key, target, source)
+        buffer.used, buffer.copies = 0, []
 
     def _reserve(self, size: int, is_for_gpu: bool) -> tuple[_Buffer, Any]:
         if self._buffers[0].used + size > staging.BUFFER_SIZE:
             self._buffers.rotate()
-            self._buffers[0].drain()
+            self._drain(self._buffers[0])
         buffer = self._buffers[0]
         if buffer.memory is None:
             buffer.memory = staging.new_buffer(self._pinned and is_for_gpu)
@@ -252,6 +261,10 @@ class Reading:
                 self._progress(size)
         if self.checked and blob.crc is not None and total != blob.crc:
             self.report(blob.wrong_checksum())
+
+
+def _address(tensor: Any) -> int:
+    return tensor.data_ptr() if type(tensor) is torch.Tensor else id(tensor)
 
 
 def _has_same_layout(target: Any, stored: StoredTensor) -> bool:

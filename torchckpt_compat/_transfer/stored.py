@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._storage.base import File
 from .._storage.damage import Damage
-from .._torch.tensors import span
+from .._text import show
+from .._torch.chunks import overlaps
+from .._torch.tensors import Piece, span
 from .._tree.rules import OnDisk
 
 
@@ -30,7 +32,7 @@ class Blob:
         return Damage(self.file.path, self.key, problem)
 
     def wrong_checksum(self) -> Damage:
-        return self.damage(f"the record {self.name} differs from its checksum")
+        return self.damage(f"the record {show(self.name)} differs from its checksum")
 
 
 @dataclass(eq=False)
@@ -59,6 +61,10 @@ class StoredTensor(OnDisk):
     def __setstate__(self, state: object) -> None:
         raise ValueError("a tensor is given a state")  # A pickle could undo `checked` that way.
 
+    def parts_for(self, piece: Piece) -> list[tuple[StoredTensor, Piece]]:
+        """What to read to fill the piece."""
+        return [(self, piece)]
+
     def view_of(self, data: Any) -> Any:
         """The real tensor, given a tensor that holds the blob's bytes."""
         tensor = torch.empty(0, dtype=self.dtype, device="cpu")
@@ -66,3 +72,21 @@ class StoredTensor(OnDisk):
         if self.is_parameter:
             return torch.nn.Parameter(tensor, self.requires_grad)
         return tensor.requires_grad_(self.requires_grad)
+
+
+class Slice(NamedTuple):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    tensor: StoredTensor
+
+
+@dataclass(eq=False)
+class SlicedTensor(OnDisk):
+    """A tensor whose slices lie in several files."""
+
+    dtype: Any
+    shape: tuple[int, ...]
+    slices: list[Slice]
+
+    def parts_for(self, piece: Piece) -> list[tuple[StoredTensor, Piece]]:
+        return [(own.tensor, part) for own, _, part in overlaps(piece, self.slices)]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +24,21 @@ def thread_count(is_remote: bool) -> int:
     return max(1, own if is_remote else min(own, cores or 1))
 
 
+class _Job:
+    """Runs once. A pool that fails to start a thread has queued the job all the same."""
+
+    def __init__(self, work: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self._work, self._args, self._taken = work, args, threading.Lock()
+        self.outcome: Future[Any] = Future()
+
+    def run(self) -> None:
+        if self._taken.acquire(blocking=False):
+            try:
+                self.outcome.set_result(self._work(*self._args))
+            except BaseException as error:
+                self.outcome.set_exception(error)
+
+
 class Workers:
     """Starts its threads only once there is work for them."""
 
@@ -35,15 +49,16 @@ class Workers:
 
     def start(self, work: Callable[..., T], *args: Any, is_remote: bool = False) -> Callable[[], T]:
         """Returns a function that waits for the result."""
-        # No thread can start while Python shuts down, and a last save may run just then.
-        with contextlib.suppress(RuntimeError):
+        job = _Job(work, args)
+        try:
             with self._lock:
                 if self._pool is None:
                     count = self._count or thread_count(is_remote)
                     self._pool = ThreadPoolExecutor(count, "torchckpt_compat")
-            return self._pool.submit(work, *args).result
-        result = work(*args)
-        return lambda: result
+                self._pool.submit(job.run)
+        except RuntimeError:  # No thread can start at shutdown, or at a limit on processes.
+            job.run()
+        return job.outcome.result
 
     def close(self) -> None:
         """Waits for running work, which holds the addresses of the caller's tensors."""

@@ -14,6 +14,13 @@ SCALARS: frozenset[type] = frozenset({int, float, bool, str, bytes, type(None)})
 SEQUENCES = (list, tuple, deque, UserList)
 
 
+class Mark:
+    """Wraps a value to say how it is saved: the base of `opaque` and `per_rank`."""
+
+    __slots__ = ("value",)
+    value: Any
+
+
 def entries_of(value: Any) -> Iterable[tuple[Any, Any]]:
     """A mapping's keys or a sequence's positions, each with its value. Else nothing."""
     if isinstance(value, Mapping):

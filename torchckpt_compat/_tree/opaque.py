@@ -6,13 +6,13 @@ import copy
 import operator
 from typing import Any
 
-from .containers import substitute
+from .containers import Mark, substitute
 
 
-class Opaque:
+class Opaque(Mark):
     """Neither a mapping nor a list, so DCP does not look inside. It pickles as its plain value."""
 
-    __slots__ = ("value",)
+    __slots__ = ()
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -54,11 +54,11 @@ def opaque(value: Any) -> Any:
 
 
 def without_opaque(value: Any, to_save: bool = False) -> Any:
-    """Unwraps every `opaque` in mappings and sequences."""
+    """Unwraps every `opaque` in mappings and sequences, and after a load every `per_rank` too."""
 
     def unwrap(part: Any) -> Any:
-        if type(part) is not Opaque:
-            return part
-        return part.storable() if to_save else part.value
+        if to_save:
+            return part.storable() if type(part) is Opaque else part
+        return part.value if isinstance(part, Mark) else part
 
     return substitute(value, unwrap)

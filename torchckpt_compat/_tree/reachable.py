@@ -6,15 +6,17 @@ import dataclasses
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._torch.tensors import is_sharded
-from .containers import MAX_DEPTH, SCALARS
+from .containers import MAX_DEPTH, SCALARS, Mark
 
-# A container that stands in many places counts each time. Its scalars count a fiftieth each.
-MAX_REPEATED_ENTRIES = 1_000_000
+# A container that stands in many places counts each time. Those that a load does not open, and
+# scalars, take so much less time that they count for a fraction of an entry.
+MAX_REPEATED_ENTRIES = 50_000
+_CLOSED_CONTAINER, _SCALAR = 0.01, 0.001
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
@@ -26,15 +28,13 @@ def parts_of(value: Any) -> list[Any]:
     """The objects that a copy or a pickle of `value` would contain, apart from scalars."""
     if isinstance(value, (type, ModuleType, FunctionType, torch.Tensor)):
         return []
-    if isinstance(value, Mapping):
-        parts = [*value, *value.values()]
+    if is_collection(value):
+        parts = _entries_in(value)
         parts += [value.default_factory] if isinstance(value, defaultdict) else []
-    elif isinstance(value, _COLLECTIONS):
-        parts = [] if SCALARS.issuperset(map(type, value)) else list(value)
-    elif isinstance(value, slice):
-        parts = [value.start, value.stop, value.step]
     elif dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
         parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    elif isinstance(value, Mark):
+        parts = [value.value]
     else:
         parts = []
     if type(value).__dictoffset__ and vars(value) is not value:
@@ -65,29 +65,46 @@ def holds_sharded(value: object) -> bool:
 
 def check_size(value: Any) -> None:
     """Refuses containers that are nested too deeply, or shared so often that no walk would end."""
-    known: dict[int, tuple[float, int, float]] = {}
-    expanded, _, _ = _measure(value, known, 0)
-    if expanded > MAX_REPEATED_ENTRIES + 10 * sum(own for _, _, own in known.values()):
+    known: dict[int, _Size] = {}
+    expanded = _measure(value, known, 0).entries
+    if expanded > MAX_REPEATED_ENTRIES + 10 * sum(size.own_entries for size in known.values()):
         raise TooComplexError(
             f"its shared containers expand to more than {MAX_REPEATED_ENTRIES:,} entries"
         )
 
 
-def _measure(
-    value: Any, known: dict[int, tuple[float, int, float]], depth: int
-) -> tuple[float, int, float]:
-    """A container's entries with all below it, its height, and its own entries."""
+class _Size(NamedTuple):
+    entries: float  # With all below it.
+    own_entries: float
+    height: int
+    has_structure: bool  # Whether it is, or holds, a mapping or something that is no container.
+
+
+def _measure(value: Any, known: dict[int, _Size], depth: int) -> _Size:
     if not is_collection(value):
-        return 0, 0, 0
+        return _Size(0, 0, 0, True)
     if id(value) not in known and depth <= MAX_DEPTH:
-        parts = parts_of(value)
-        own = len(parts) + (0 if isinstance(value, slice) else len(value) / 50)
+        is_mapping, parts = isinstance(value, Mapping), _entries_in(value)
         below = [_measure(part, known, depth + 1) for part in parts]
-        height = 1 + max((height for _, height, _ in below), default=0)
-        known[id(value)] = own + sum(entries for entries, _, _ in below), height, own
-    if depth > MAX_DEPTH or depth + known[id(value)][1] > MAX_DEPTH + 1:
+        has_structure = is_mapping or any(size.has_structure for size in below)
+        length = 3 if isinstance(value, slice) else len(value)
+        own = length if has_structure else len(parts) * _CLOSED_CONTAINER + length * _SCALAR
+        entries = own + sum(size.entries for size in below)
+        height = 1 + max((size.height for size in below), default=0)
+        known[id(value)] = _Size(entries, own, height, has_structure)
+    if depth > MAX_DEPTH or depth + known[id(value)].height > MAX_DEPTH + 1:
         raise TooComplexError(f"it is nested more than {MAX_DEPTH} levels deep, or contains itself")
     return known[id(value)]
+
+
+def _entries_in(value: Any) -> list[Any]:
+    """A collection's keys and values, apart from scalars."""
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    parts = [*value, *value.values()] if isinstance(value, Mapping) else value
+    return (
+        [] if SCALARS.issuperset(map(type, parts)) else [p for p in parts if type(p) not in SCALARS]
+    )
 
 
 def _is_pickled_as_it_is(value: object) -> bool:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .containers import MAX_DEPTH, SCALARS
+from .per_rank import PerRank
 
 
 class OnDisk:
@@ -53,10 +54,12 @@ class LeafRule(NamedTuple):
             return False
         if depth > MAX_DEPTH:
             raise NestedTooDeeplyError("A sequence")
+        # A stateful object counts whatever its state is, because it has to be loaded in place.
         return any(
-            isinstance(part, (torch.Tensor, Mapping, OnDisk))
+            isinstance(part, (torch.Tensor, Mapping, OnDisk, PerRank))
+            or resolve(part) is not part
             or self.opens(part, resolve, depth + 1)
-            for part in map(resolve, value)
+            for part in value
         )
 
 

@@ -10,18 +10,12 @@ import torch
 from .._torch.tensors import is_sharded
 from .containers import SCALARS, SEQUENCES, substitute
 from .opaque import Opaque
-from .reachable import holds_sharded
+from .per_rank import PerRank, Rank, is_stateful
+from .reachable import holds_sharded, is_collection, reachable
 
 
 class TupleAsList(list[Any]):
-    """A tuple that holds sharded tensors. DCP would pickle a real tuple, shards and all."""
-
-
-def is_stateful(value: object) -> bool:
-    kind = type(value)
-    return callable(getattr(kind, "state_dict", None)) and callable(
-        getattr(kind, "load_state_dict", None)
-    )
+    """A tuple that holds one rank's part of something. DCP would pickle a real tuple whole."""
 
 
 class StateDicts:
@@ -66,3 +60,17 @@ class StateDicts:
                 )
             return TupleAsList(part) if isinstance(part, tuple) else list(part)
         return part
+
+
+def with_own_rank_keys(state: Any, rank: Rank) -> Any:
+    """The state, with each `per_rank` value in a dict under this rank's key."""
+
+    def swap(part: Any) -> Any:
+        if type(part) is PerRank:
+            return {rank.key: Opaque(part.state())}
+        is_bundle = isinstance(part, SEQUENCES) and not isinstance(part, list)
+        if is_bundle and any(type(own) is PerRank for own in reachable(part, is_collection)):
+            return TupleAsList(part) if isinstance(part, tuple) else list(part)
+        return part
+
+    return substitute(state, swap, SCALARS | {Opaque, torch.Tensor})

@@ -13,6 +13,7 @@ from .._text import show
 from .._torch.tensors import is_a, is_sharded
 from .containers import MAX_DEPTH, SCALARS, SEQUENCES, entries_of
 from .opaque import Opaque
+from .per_rank import PerRank
 from .reachable import is_collection, reachable
 from .rules import DCP, STATE, LeafRule, NestedTooDeeplyError, is_tensor
 
@@ -24,6 +25,7 @@ class Kind(Enum):
     TENSOR = auto()
     PLAIN = auto()  # Any other leaf, such as a number, a list of numbers or an object.
     OPAQUE = auto()
+    PER_RANK = auto()
     BUNDLE = auto()  # A leaf with tensors or mappings inside, such as a tuple of tensors.
     DICT = auto()
     LIST = auto()  # Any sequence that the rule opens.
@@ -31,6 +33,11 @@ class Kind(Enum):
 
 def flat(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def below(key: str, rest: str) -> str:
+    """A flat key under another. The root's own key is empty."""
+    return f"{key}.{rest}" if key else rest
 
 
 def too_deep(key: str) -> ValueError:
@@ -41,7 +48,6 @@ class Node:
     __slots__ = (
         "children",
         "has_tensor",
-        "in_opaque",
         "is_leaf",
         "is_moved",
         "key",
@@ -50,6 +56,7 @@ class Node:
         "owner",
         "parent",
         "step",
+        "takes_anything",
         "value",
     )
 
@@ -61,12 +68,18 @@ class Node:
         self.children: dict[str, Node] = _NO_CHILDREN
         self.is_leaf, self.has_tensor = True, False
         self.is_moved = False  # Whether a planner subclass gave it another key than its path's.
-        self.in_opaque: bool = parent is not None and parent.in_opaque
+        # Whether it takes whatever was saved, as the content of an `opaque` does.
+        self.takes_anything: bool = parent is not None and parent.takes_anything
         self.owner: Any = None  # The stateful object whose state `value` is.
 
     @property
     def path(self) -> Path:
         return () if self.parent is None else (*self.parent.path, self.step)
+
+    @property
+    def names(self) -> tuple[Any, ...]:
+        """The dict keys and positions that lead to it."""
+        return () if self.parent is None else (*self.parent.names, self.name)
 
     @property
     def saved_path(self) -> Path:
@@ -137,7 +150,7 @@ class Tree:
             node.kind = Kind.LIST
             return self._add_children(node, len(node.path))
         inner = Node(node.parent, node.name, node.step, node.key, node.value.value)
-        inner.in_opaque, inner.is_moved = True, node.is_moved
+        inner.takes_anything, inner.is_moved = True, node.is_moved
         if node.parent is not None:
             node.parent.children[str(node.step)] = inner
         return self._build(inner, len(node.path))
@@ -169,7 +182,7 @@ class Tree:
     def _build(self, node: Node, depth: int) -> Node:
         if depth > MAX_DEPTH:
             raise too_deep(node.key)
-        if self._resolve and not node.in_opaque:
+        if self._resolve and not node.takes_anything:
             state = self._resolve(node.value)
             if state is not node.value:
                 node.owner, node.value = node.value, state
@@ -187,7 +200,7 @@ class Tree:
         if isinstance(value, torch.Tensor):
             if type(value) is not torch.Tensor and is_a(value, "ShardedTensor"):
                 self.has_sharded_tensor = True
-            elif value.is_meta:
+            elif not torch.nn.parameter.is_lazy(value) and value.is_meta:
                 self.metas.append(node)
             return Kind.TENSOR
         if type(value) in SCALARS:
@@ -197,12 +210,15 @@ class Tree:
         if type(value) is Opaque:
             self.holds_opaque.append(node)
             return Kind.OPAQUE
+        if type(value) is PerRank:
+            self.holds_opaque.append(node)
+            return Kind.PER_RANK
         if isinstance(value, SEQUENCES):
             return self._kind_of_sequence(node)
         return Kind.TENSOR if is_tensor(value) or is_sharded(value) else Kind.PLAIN
 
     def _kind_of_sequence(self, node: Node) -> Kind:
-        resolve = self._resolve if self._resolve and not node.in_opaque else _as_it_is
+        resolve = self._resolve if self._resolve and not node.takes_anything else _as_it_is
         try:
             if self._rule.opens(node.value, resolve):
                 return Kind.LIST
@@ -240,8 +256,7 @@ class Tree:
                 f"{show(repr(twin.name))} and {show(repr(node.name))} apart."
             )
         if self._ambiguous and node.key in self._ambiguous:
-            names = [part.name for part in (node, *node.above())]
-            node.key = repr(tuple(reversed(names[:-1])))
+            node.key = repr(node.names)
             node.step = node.step if parent.kind is Kind.LIST else node.key
         if node.key in self.leaves or node.key in self.containers:
             self.collisions.add(node.key)

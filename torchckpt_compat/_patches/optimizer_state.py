@@ -1,0 +1,46 @@
+"""DCP needs the template to have exactly the saved optimizer state, which depends on the run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._engine.patch import Patch
+from .._errors import warn
+from .._text import listing
+from ._calls import DCP, Args, Kwargs, Wrapped, argument
+from ._loading import AROUND_LOAD
+from ._planner import PLANNER
+
+
+def _unflatten(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+    """Torch looks up each flat key, so the load marks a parameter without state by None."""
+    nested = wrapped(*args, **kwargs)
+    for own in nested["state"].values():
+        if all(value is None for value in own.values()):
+            own.clear()
+    return nested
+
+
+def _load_state_dict(wrapped: Wrapped, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
+    from .._plan.optimizers import rounded_state
+
+    rounded = rounded_state(optimizer, argument(args, kwargs, 0, "state_dict"))
+    result = wrapped(*args, **kwargs)
+    if rounded:
+        warn(
+            f"Optimizer.load_state_dict casts state to its parameter's dtype, which rounds "
+            f"{listing(rounded)}. To keep the saved values, copy them into its state afterwards."
+        )
+    return result
+
+
+PATCH = Patch(
+    name="optimizer_state",
+    upstream="https://github.com/pytorch/pytorch/issues/192224",
+    wraps={"torch.optim.optimizer:Optimizer.load_state_dict": _load_state_dict},
+    wraps_if_present={
+        **PLANNER,
+        **AROUND_LOAD,
+        f"{DCP}.state_dict:_unflatten_optim_state_dict": _unflatten,
+    },
+)

@@ -1,0 +1,49 @@
+"""The inner parts of modules and optimizers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def has_own_loading_rules(module: Any, key: str) -> bool:
+    """Whether the submodule that holds a state dict's key, or one above it, may rewrite the key.
+
+    Torch's own layers do that only for a count that their oldest checkpoints lack.
+    """
+    *names, last = key.split(".")
+    base = torch.nn.Module
+    if type(module).load_state_dict is not base.load_state_dict:
+        return True
+    while module is not None:
+        rule = type(module)._load_from_state_dict
+        is_torchs = rule.__module__.startswith("torch.nn.")
+        if rule is not base._load_from_state_dict and (
+            not is_torchs or last == "num_batches_tracked"
+        ):
+            return True
+        hooks = (getattr(own, "hook", own) for own in module._load_state_dict_pre_hooks.values())
+        # The hooks of FSDP and of activation checkpointing only undo their own wrapping.
+        if any(
+            not str(getattr(h, "__module__", "")).startswith("torch.distributed") for h in hooks
+        ):
+            return True
+        module = getattr(module, names.pop(0), None) if names else None
+        module = module if isinstance(module, base) else None
+    return False
+
+
+def casts_state_to_parameters(optimizer: Any) -> bool:
+    """False for an optimizer that may restore its state's dtypes after torch's own loading."""
+    kinds = type(optimizer).__mro__
+    is_overridden = any(
+        "load_state_dict" in vars(k) for k in kinds[: kinds.index(torch.optim.Optimizer)]
+    )
+    hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
+    return not is_overridden and not any(getattr(optimizer, name, None) for name in hooks)
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    """In the order that gives them their ids in the state dict."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
