@@ -85,12 +85,17 @@ def python(code, *flags, path=(), **variables):
     return run(sys.executable, *flags, "-c", textwrap.dedent(code), env=env)
 
 
-def torchrun(ranks, *script, interpreter=sys.executable, **options):
+def launcher(ranks, interpreter=sys.executable):
+    """The start of a `torchrun` command."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launcher = (interpreter, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}")
-    return run(*launcher, "--master_addr=127.0.0.1", f"--master_port={port}", *script, **options)
+    options = (f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1", f"--master_port={port}")
+    return interpreter, "-m", "torch.distributed.run", *options
+
+
+def torchrun(ranks, *script, interpreter=sys.executable, **options):
+    return run(*launcher(ranks, interpreter), *script, **options)
 
 
 @contextlib.contextmanager

@@ -129,7 +129,7 @@ def test_keys_that_only_another_rank_has_are_gathered_into_the_file(two_ranks, t
 def test_too_much_to_gather_points_to_a_folder(two_ranks, tmp_path):
     def task(rank):
         state = {f"r{rank}": torch.zeros(1).expand(1 << 27)}
-        with pytest.raises(ValueError, match='r1.* 256 MiB.*save_format="dcp"'):
+        with pytest.raises(ValueError, match=r'r1.* 256 MiB.*save_format="dcp"'):
             store(state, tmp_path / "x")
         return store({f"r{rank}": rank}, tmp_path / "x", save_format="dcp")
 

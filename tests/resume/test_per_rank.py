@@ -92,3 +92,16 @@ def test_one_process_reads_a_value_that_was_saved_without_the_mark(tmp_path):
     assert load({"at": per_rank(0)}, save({"at": {"a": 3}}, tmp_path)) == {"at": {"a": 3}}
     with pytest.raises(ValueError, match="on_resize"):
         per_rank(0, on_resize="ignore")
+
+
+def test_a_file_with_marks_opens_on_stock_torch(tmp_path):
+    store({"pair": (per_rank(1), 2), "o": compat.opaque({3: 4})}, tmp_path / "x")
+    with compat.unpatched():
+        state = torch.load(tmp_path / "x", weights_only=True)
+    assert same(state, {"pair": ({"rank_0_of_1": 1}, 2), "o": {3: 4}})
+
+
+@pytest.mark.parametrize("way", ["dcp", "folder"])
+def test_no_item_names_a_class_of_this_package(tmp_path, way):
+    WAYS[way][0]({"pair": (per_rank(1), 2)}, tmp_path / "x")
+    assert b"torchckpt_compat" not in next((tmp_path / "x").glob("*.distcp")).read_bytes()

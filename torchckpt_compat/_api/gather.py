@@ -11,7 +11,7 @@ import torch
 from .._dcp.group import Group
 from .._text import listing, show
 from .._tree.compact import compacted
-from .._tree.containers import ABSENT, entries_of, with_changes
+from .._tree.containers import ABSENT, entries_of, sequence_like, with_changes
 from .._tree.reachable import reachable
 from .._tree.rules import DCP
 from .._tree.tree import Kind, Node, Tree
@@ -79,5 +79,5 @@ def _with_additions(own: Any, additions: list[tuple[Any, Any]], above: tuple[Any
     }
     if is_list:
         entries |= changes
-        return [entries.get(at, {}) for at in range(1 + max(entries))]
+        return sequence_like(own, [entries.get(at, {}) for at in range(1 + max(entries))])
     return with_changes(own, changes)

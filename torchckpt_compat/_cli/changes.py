@@ -20,7 +20,8 @@ from .entries import tree_of
 
 def with_new_keys(state: Any, arguments: argparse.Namespace) -> Any:
     """A rule may name the keys with or without the part that `--select` took off."""
-    prefix, rules = f"{arguments.select}.", {}
+    prefix = f"{arguments.select}."
+    rules: dict[str, str] = {}
     for old, new in arguments.rename:
         is_whole = arguments.select and old.startswith(prefix) and f"{new}.".startswith(prefix)
         old, new = (old[len(prefix) :], new[len(prefix) :]) if is_whole else (old, new)

@@ -61,9 +61,11 @@ def _is_torch_file(file: Storage) -> bool:
 
 def _damage_in(file: Storage) -> list[Damage]:
     try:
-        with open_file(file, TrustLevel.PLAIN, checked=True) as other:
-            with progress(f"verifying {show(file.name)}", other.size) as advance:
-                return list(other.damage(True, advance))
+        with (
+            open_file(file, TrustLevel.PLAIN, checked=True) as other,
+            progress(f"verifying {show(file.name)}", other.size) as advance,
+        ):
+            return list(other.damage(True, advance))
     except DamagedCheckpointError as error:
         return [getattr(error, "damage", None) or Damage(file.path, None, str(error))]
     except CheckpointError as error:  # It is something else, such as a TorchScript program.

@@ -31,9 +31,8 @@ class Agreement(NamedTuple):
     is_sharded: bool
     is_empty: bool
     differing: list[str]
-    elsewhere: dict[
-        str, int
-    ]  # For one file: the keys that rank 0 lacks, each with a rank that has it.
+    # For one file: the keys that rank 0 lacks, each with a rank that has it.
+    elsewhere: dict[str, int]
 
 
 def digests(items: Iterable[tuple[str, Any]], sample: bool) -> dict[str, bytes]:

@@ -24,6 +24,7 @@ from .._transfer.workers import Workers
 from .._transfer.writing import host_copy
 from .._tree.containers import SCALARS, emptied, substitute
 from .._tree.rules import DCP
+from .._tree.stateful import TupleAsList
 from .._tree.tree import Kind, Node, Tree
 
 
@@ -62,7 +63,8 @@ class Snapshot:
 
     def _copy(self, node: Node) -> Any:
         if node.kind is Kind.LIST:
-            return [self._copy(child) for child in node.children.values()]
+            parts = [self._copy(child) for child in node.children.values()]
+            return TupleAsList(parts) if type(node.value) is TupleAsList else parts
         if node.kind is Kind.DICT:
             # The copy may be pickled to another process, which a lambda or a local class is not.
             kind = type(node.value)

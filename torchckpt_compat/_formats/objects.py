@@ -27,7 +27,15 @@ from .._tree.rules import STATE
 from .._tree.tree import Tree, flat
 from . import arrays
 from .checkpoint import NeedsTrustError, TrustLevel
-from .skeleton import Skeleton, StoredStorage, UnusualTensor, stand_in_name, unbuilt_parts
+from .skeleton import (
+    A_FUNCTION,
+    BYTES_BUILDERS,
+    Skeleton,
+    StoredStorage,
+    UnusualTensor,
+    stand_in_name,
+    unbuilt_parts,
+)
 from .zip_archive import Record
 
 
@@ -75,7 +83,7 @@ class Choice:
         inside = list(reachable([unbuilt if wanted is None else wanted, tensors]))
         names = set(filter(None, map(stand_in_name, inside)))
         self._left_out = set(map(id, unbuilt)).difference(map(id, inside))
-        self.stand_ins = {
+        self.stand_ins: dict[str, Any] = {
             name: found
             for name, found in skeleton.globals.items()
             if stand_in_name(found) == name and name not in names and not name.endswith("Storage")
@@ -87,6 +95,9 @@ class Choice:
                 self.stand_ins.pop(name, None)
             elif name not in names:
                 self.stand_ins[name] = foreign(name)
+        # Protocol 2 spells an array's bytes with globals that `weights_only=True` may refuse.
+        if not has_arrays and A_FUNCTION not in names and "numpy.dtype" in skeleton.globals:
+            self.stand_ins.update(BYTES_BUILDERS)
         # dill and cloudpickle store classes by value, and a stand-in for such a class has no list
         # of the globals that it needs. So nothing may be left out then.
         if wanted is None or any(name.endswith("(...)") for name in names):
@@ -191,7 +202,7 @@ def explaining_refusal(
         ) from error
 
 
-def _unpickler(weights_only: bool, stand_ins: Mapping[str, type]) -> type:
+def _unpickler(weights_only: bool, stand_ins: Mapping[str, Any]) -> type:
     """A class for torch's loader, which derives from it and sets `persistent_load`."""
 
     class Trusting(MovedAwareUnpickler):

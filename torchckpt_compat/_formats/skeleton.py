@@ -124,6 +124,11 @@ _PLAIN: dict[str, Any] = {
     "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._tensor._rebuild_from_type_v2": _subclass,
 }
+BYTES_BUILDERS = {
+    "_codecs.encode": _latin_1,
+    **dict.fromkeys(["builtins.bytes", "__builtin__.bytes"], _PLAIN["builtins.bytes"]),
+}
+A_FUNCTION = "a function"  # The name of a builder that a pickle holds as a value.
 
 
 class Skeleton(InertUnpickler):
@@ -167,7 +172,7 @@ def stand_in_name(part: Any) -> str | None:
     if isinstance(part, Foreign) or (isinstance(part, type) and issubclass(part, Foreign)):
         return part.name
     is_builder = getattr(part, "__module__", None) in (__name__, arrays.__name__) and callable(part)
-    return "a function" if is_builder else None
+    return A_FUNCTION if is_builder else None
 
 
 def unbuilt_parts(value: Any) -> list[Any]:

@@ -141,9 +141,10 @@ def _async_save(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) 
     if is_process or reuses_memory:
         background.wait_for(earlier)
     skeleton = None
+    args, kwargs = _with_states(args, kwargs)  # This may be what first calls `per_rank`.
     if per_rank.is_in_use:
         group = kwargs.get("process_group"), kwargs.get("no_dist")
-        args, kwargs = _with_rank_keys(*_with_states(args, kwargs), *group)
+        args, kwargs = _with_rank_keys(args, kwargs, *group)
     if is_acting("async_snapshot"):
         skeleton, args, kwargs = _take_snapshot(args, kwargs, stager, reuses_memory)
     handover = Handover(kwargs.get("planner"), skeleton, earlier)
@@ -199,7 +200,6 @@ def _take_snapshot(
         kwargs = {**kwargs, "process_group": background.own_group()}
     if hasattr(stager, "stage") and overrides(stager, "stage"):
         return None, args, kwargs
-    args, kwargs = _with_states(args, kwargs)
     try:
         taken = Snapshot(
             argument(args, kwargs, 0, "state_dict"),

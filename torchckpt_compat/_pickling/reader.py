@@ -69,11 +69,12 @@ _PUT = {op.BINPUT: 1, op.LONG_BINPUT: 4}
 
 
 def load_weights_only(
-    file: Any, persistent_load: Callable[[Any], Any], stand_ins: Mapping[str, type]
+    file: Any, persistent_load: Callable[[Any], Any], stand_ins: Mapping[str, Any]
 ) -> Any:
     """Reads any protocol with torch's safe unpickler, whether or not that is patched.
 
     The globals in `stand_ins` become `Foreign` objects, which run no code and import nothing.
+    Where it has a function of ours that builds plain data, that is called instead.
     """
     unpickler = safe_unpickler(file, encoding="utf-8")
     vars(unpickler).pop("load", None)  # The patch's own way into `load` below.
@@ -88,7 +89,7 @@ def load_weights_only(
         raise UnpicklingError(str(error)) from error
 
 
-def load(unpickler: Any, file: Any, stand_ins: Mapping[str, type] | None = None) -> Any:
+def load(unpickler: Any, file: Any, stand_ins: Mapping[str, Any] | None = None) -> Any:
     feeder = _Feeder(unpickler, file, stand_ins or {})
     unpickler.read, unpickler.readline = feeder.read, feeder.readline
     try:
@@ -135,9 +136,10 @@ def _is_no_damage(error: Exception) -> bool:
 
 
 class _Feeder:
-    def __init__(self, unpickler: Any, file: Any, stand_ins: Mapping[str, type]) -> None:
+    def __init__(self, unpickler: Any, file: Any, stand_ins: Mapping[str, Any]) -> None:
         self._unpickler, self._file, self._read = unpickler, file, file.read
         self._stand_ins = stand_ins
+        self._data_builders = [own for own in stand_ins.values() if not isinstance(own, type)]
         self._arguments: list[bytes] = []  # What torch will read next, last first.
         self._end: int | None = None
 
@@ -184,6 +186,10 @@ class _Feeder:
         if operands is None:
             return False
         target = unpickler.stack[-1 - operands] if operands else unpickler.metastack[-1][-1]
+        if code == op.REDUCE and any(target is own for own in self._data_builders):
+            arguments = unpickler.stack.pop()
+            unpickler.stack[-1] = target(*arguments)
+            return True
         if not issubclass(target if isinstance(target, type) else type(target), Foreign):
             return False
         if operands:

@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._errors import warn
-from .._tree.opaque import Opaque, without_opaque
+from .._tree.opaque import Opaque
+from .._tree.stateful import as_plain_data
 from . import picklers
 
 NATIVE_FROM = 64 << 20
@@ -73,7 +74,7 @@ def save(stock: Save, args: tuple[Any, ...], kwargs: dict[str, Any], ordinary: b
             stock(value, destination, attempt, attempt.protocol, *rest, **kwargs)
             return Outcome(native, attempt.relabelled)
         except _MetOpaque:
-            value, unwrapped = without_opaque(value, to_save=True), True
+            value, unwrapped = as_plain_data(value), True
         except (_TooLarge, OverflowError, struct.error):  # The last is Python's own pickler's.
             if attempt.protocol >= 4 or attempt.written:
                 raise

@@ -164,7 +164,8 @@ class LocalStorage(Storage):
             os.close(descriptor)
 
     def is_read_only(self) -> bool:
-        return os.path.exists(self.path) and not os.access(self.path, os.W_OK)
+        # In this order, a file that another save has just removed does not pass for read-only.
+        return not os.access(self.path, os.W_OK) and os.path.exists(self.path)
 
     def pass_mode_on(self, others: Iterable[Storage]) -> None:
         with contextlib.suppress(OSError):

@@ -10,8 +10,8 @@ import torch
 
 from .._torch.tensors import is_ordinary, is_sharded, span, storage_id
 from .containers import SCALARS, substitute
-from .opaque import without_opaque
 from .reachable import reachable
+from .stateful import as_plain_data
 
 _WORTH_A_COPY = 4096  # Unused bytes in a storage.
 View = tuple[Any, ...]  # All that tells one view of a storage from another.
@@ -57,12 +57,18 @@ class Compactor:
 
 
 def compacted(state: Any) -> Any:
-    """The state, with copies in the places of its small views. It is not changed."""
+    """The state as a torch file should hold it, with copies in the places of its small views."""
+    state = as_plain_data(state)
     tensors = [part for part in reachable(state) if isinstance(part, torch.Tensor)]
     if not Compactor(tensors):
         return state
-    state, in_containers = without_opaque(state, to_save=True), set()
-    substitute(state, lambda part: in_containers.add(id(part)) or part)  # type: ignore[func-returns-value]
+    in_containers: set[int] = set()
+
+    def note(part: Any) -> Any:
+        in_containers.add(id(part))
+        return part
+
+    substitute(state, note)
     # A tensor inside an object cannot be replaced, and must stay tied to the others.
     pinned = {
         storage_id(t) for t in tensors if id(t) not in in_containers and _has_plain_storage(t)

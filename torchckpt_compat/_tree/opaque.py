@@ -53,12 +53,6 @@ def opaque(value: Any) -> Any:
     return value if type(value) is Opaque else Opaque(value)
 
 
-def without_opaque(value: Any, to_save: bool = False) -> Any:
-    """Unwraps every `opaque` in mappings and sequences, and after a load every `per_rank` too."""
-
-    def unwrap(part: Any) -> Any:
-        if to_save:
-            return part.storable() if type(part) is Opaque else part
-        return part.value if isinstance(part, Mark) else part
-
-    return substitute(value, unwrap)
+def without_opaque(value: Any) -> Any:
+    """Unwraps every `opaque` and `per_rank` in mappings and sequences."""
+    return substitute(value, lambda part: part.value if isinstance(part, Mark) else part)

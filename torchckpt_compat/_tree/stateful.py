@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -16,6 +18,20 @@ from .reachable import holds_sharded, is_collection, reachable
 
 class TupleAsList(list[Any]):
     """A tuple that holds one rank's part of something. DCP would pickle a real tuple whole."""
+
+    def __copy__(self) -> TupleAsList:
+        return TupleAsList(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TupleAsList:
+        return TupleAsList(copy.deepcopy(list(self), memo))
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """Torch 2.3 may pickle it all the same, and the item must open without this package."""
+        return tuple, (list(self),)
+
+
+# `async_save` can send the state to another process, where it must still be a list.
+ForkingPickler.register(TupleAsList, lambda own: (TupleAsList, (list(own),)))
 
 
 class StateDicts:
@@ -74,3 +90,14 @@ def with_own_rank_keys(state: Any, rank: Rank) -> Any:
         return part
 
     return substitute(state, swap, SCALARS | {Opaque, torch.Tensor})
+
+
+def as_plain_data(state: Any) -> Any:
+    """The state for a torch file, which needs none of the marks that steer DCP."""
+
+    def unmark(part: Any) -> Any:
+        if type(part) is Opaque:
+            return part.storable()
+        return tuple(part) if type(part) is TupleAsList else part
+
+    return substitute(state, unmark)
