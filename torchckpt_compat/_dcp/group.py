@@ -76,7 +76,8 @@ class _Failure:
         usable = isinstance(error, Exception) and not isinstance(error, UnicodeError)
         self.kind = known[0] if usable and known[0] is not Exception else CheckpointError
         self.errno = getattr(error, "errno", None) if isinstance(error, OSError) else None
-        text = f"{error}" if type(error) is self.kind else cause(error)
+        is_clear = type(error) is self.kind or isinstance(error, CheckpointError)
+        text = f"{error}" if is_clear else cause(error)
         self.text = f"{text} (on rank {rank})"
 
     def error(self) -> Exception:
