@@ -1,6 +1,7 @@
 """`async_snapshot`, and the other patches under `async_save`."""
 
 import io
+import sys
 import threading
 import time
 from collections import Counter, OrderedDict
@@ -110,6 +111,36 @@ def test_a_save_keeps_the_patches_that_it_began_with(two_ranks, tmp_path):
     two_ranks(task)
     assert same(fetch(tmp_path), {"w": torch.ones(1), "e": {}})
     assert (tmp_path / ".metadata").read_bytes().endswith(b"torchckpt_compat")
+
+
+def test_saves_on_different_groups_do_not_wait_for_each_other(two_ranks, tmp_path):
+    def task(rank):
+        groups = [dist.new_group(backend="gloo") for _ in range(2)]
+        saves = [
+            dcp.async_save(
+                {"w": torch.ones(1)}, checkpoint_id=tmp_path / str(n), process_group=groups[n]
+            )
+            for n in (rank, 1 - rank)
+        ]
+        return [bool(saving.result(30)) for saving in saves]
+
+    assert two_ranks(task) == [[True, True]] * 2
+
+
+def test_per_rank_that_is_first_called_inside_state_dict(two_ranks, tmp_path):
+    def task(rank):
+        class Job:
+            def state_dict(self):
+                return {"w": torch.ones(1), "at": compat.per_rank(rank)}
+
+            def load_state_dict(self, state):
+                self.at = state["at"]
+
+        sys.modules[compat.per_rank.__module__].is_in_use = False  # As in a new process.
+        dcp.async_save({"job": Job()}, checkpoint_id=tmp_path).result()
+
+    two_ranks(task)
+    assert fetch(tmp_path)["job"]["at"] == {"rank_0_of_2": 0, "rank_1_of_2": 1}
 
 
 @pytest.mark.skipif(TORCH < (2, 8), reason="no process mode")

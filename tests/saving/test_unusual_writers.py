@@ -1,0 +1,118 @@
+"""What stock torch does with a subclass or an odd value stays the same under the patches."""
+
+import os
+import shutil
+import threading
+import time
+
+import fsspec
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import torchckpt_compat as compat
+from torchckpt_compat import load_state_dict_from_disk as fetch
+
+from helpers import TORCH, refused
+from scenarios import load, same, save
+
+
+def state(step):
+    return {"w": torch.full((3,), step)}
+
+
+def save_with(writer, value):
+    stock_save = dcp.save if TORCH >= (2, 2) else dcp.save_state_dict
+    stock_save(value, storage_writer=writer, no_dist=True)
+
+
+def test_a_writer_that_moves_to_a_subfolder_leaves_the_checkpoint_above(tmp_path):
+    class Writer(dcp.FileSystemWriter):
+        def set_up_storage_writer(self, *args, **kwargs):
+            super().set_up_storage_writer(*args, **kwargs)
+            self.path = self.path / "next"
+            self.path.mkdir()
+
+    save(state(1), tmp_path)
+    save_with(Writer(tmp_path), state(2))
+    assert same([fetch(tmp_path), fetch(tmp_path / "next")], [state(1), state(2)])
+
+
+def test_a_writer_that_renames_its_folder_into_place(tmp_path):
+    class Writer(dcp.FileSystemWriter):
+        def finish(self, metadata, results):
+            super().finish(metadata, results)
+            shutil.rmtree(tmp_path / "last", ignore_errors=True)
+            self.path.rename(tmp_path / "last")
+
+    for step in (1, 2):
+        save_with(Writer(tmp_path / "draft"), state(step))
+    assert same(fetch(tmp_path / "last"), state(2))
+
+
+def test_a_writer_that_only_logs_keeps_the_guarantee(tmp_path):
+    class Writer(dcp.FileSystemWriter):
+        def write_data(self, plan, planner):
+            return super().write_data(plan, planner)
+
+        def finish(self, metadata, results):
+            return super().finish(metadata, results)
+
+    save_with(Writer(tmp_path), state(1))
+    with refused("pickle"):
+        save_with(Writer(tmp_path), {**state(2), "f": lambda: 1})
+    assert same(fetch(tmp_path), state(1))
+
+
+@pytest.mark.skipif(TORCH < (2, 9), reason="the name cannot be overridden")
+def test_a_writer_that_names_its_own_metadata(tmp_path):
+    class Writer(dcp.FileSystemWriter):
+        def _get_metadata_path(self, rank=None):
+            return self.path / "meta.bin"
+
+    save_with(Writer(tmp_path), state(1))
+    assert sorted(os.listdir(tmp_path)) == ["__0_0.distcp", "meta.bin"]
+
+
+def test_a_file_that_only_looks_like_metadata_does_not_make_a_save_an_overwrite(tmp_path):
+    (tmp_path / ".metadata.json").touch()
+    assert (save(state(1), tmp_path) / "__0_0.distcp").exists()
+
+
+def test_a_name_that_looks_like_a_pattern():
+    url = "memory://pattern/run[1]/a[1].pt"
+    for step in (1, 2):
+        compat.save_state_dict_to_disk(state(step), url, overwrite=True)
+    assert same(fetch(url), state(2))
+    assert fsspec.filesystem("memory").find("/pattern") == ["/pattern/run[1]/a[1].pt"]
+
+
+def test_a_record_that_is_marked_as_a_folder_is_damage(tmp_path):
+    """Torch would skip it, and hand back uninitialised memory."""
+    with compat.unpatched():
+        shard = save({"rng": (torch.arange(64.0),)}, tmp_path) / "__0_0.distcp"
+    data = bytearray(shard.read_bytes())
+    data[data.rindex(b"archive/data/0") - 8] ^= 0x10
+    shard.write_bytes(data)
+    with refused("rng", "garbled"):
+        load({"rng": (torch.zeros(64),)}, tmp_path)
+
+
+def test_a_limit_on_threads_costs_only_speed(tmp_path, monkeypatch):
+    saved = {f"w{n}": torch.full((2 << 20,), float(n)) for n in range(12)}
+    save(saved, tmp_path)
+    start, read = threading.Thread.start, os.preadv
+
+    def start_only_the_first(thread):
+        if thread.name.startswith("torchckpt") and not thread.name.endswith("_0"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    def slow_read(*args):
+        time.sleep(0.002 * (threading.current_thread() is not threading.main_thread()))
+        return read(*args)
+
+    monkeypatch.setattr(threading.Thread, "start", start_only_the_first)
+    monkeypatch.setattr(os, "preadv", slow_read)
+    found = load({key: torch.zeros(2 << 20, dtype=torch.float64) for key in saved}, tmp_path)
+    assert same(found, {key: tensor.double() for key, tensor in saved.items()})
