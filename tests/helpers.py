@@ -3,6 +3,8 @@
 import contextlib
 import os
 import pickle
+import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -83,6 +85,19 @@ def python(code, *flags, path=(), **variables):
     """Runs `code` in a new interpreter, which must succeed."""
     env = environment(path, **variables)
     return run(sys.executable, *flags, "-c", textwrap.dedent(code), env=env)
+
+
+def examples_of(page):
+    """A script that runs a page's examples in order."""
+    script = ["from torchckpt_compat._cli import main as _main"]
+    for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL):
+        if language == "python":
+            script.append(code)
+            continue
+        for program, *arguments in map(shlex.split, code.splitlines()):
+            assert program == "torchckpt-compat"
+            script.append(f"assert _main({arguments!r}) == 0")
+    return "\n".join(script)
 
 
 def launcher(ranks, interpreter=sys.executable):

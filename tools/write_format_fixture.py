@@ -1,6 +1,6 @@
-"""Writes `tests/fixtures/format-N.zip`, a sharded save in the package's current format.
+"""Writes a sharded save in today's format as a fixture: `write_format_fixture.py NAME`.
 
-Run it once for each new format version. An existing fixture is never replaced: it stands for
+Run it once for each change of the format. An existing fixture is never replaced: it stands for
 what users have stored.
 """
 
@@ -12,7 +12,6 @@ from pathlib import Path
 sys.path[:0] = [str(Path(__file__).resolve().parent.parent / name) for name in ("", "tests")]
 
 import torch
-from torchckpt_compat._planning.layout import FORMAT
 from write_fixtures import pack
 
 import torchckpt_compat as compat
@@ -25,19 +24,22 @@ def save() -> None:
     torch.distributed.init_process_group("gloo")
     weight = shard(torch.arange(8.0).reshape(4, 2))
     plain = {"empty": {}, "ids": {1: "a"}, "rows": [{}, {"k": 1}, {}]}
-    compat.save_state_dict_to_disk({"w": weight, "pair": (weight, 1), **plain}, "sharded")
+    for _ in range(2):  # The second save has a token in its shards' names.
+        rank = compat.per_rank(torch.distributed.get_rank())
+        state = {"w": weight, "pair": (weight, 1), **plain, "rank": rank}
+        compat.save_state_dict_to_disk(state, "sharded", overwrite=True)
     torch.distributed.destroy_process_group()
 
 
-def main() -> None:
-    if (FIXTURES / f"format-{FORMAT}.zip").exists():
-        sys.exit(f"Format {FORMAT} already has its fixture.")
+def main(name: str) -> None:
+    if (FIXTURES / f"{name}.zip").exists():
+        sys.exit(f"The fixture {name} exists already.")
     script = Path(__file__).resolve()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         torchrun(2, script)
-        pack(f"format-{FORMAT}")
+        pack(name)
 
 
 if __name__ == "__main__":
-    save() if "RANK" in os.environ else main()
+    save() if "RANK" in os.environ else main(*sys.argv[1:])

@@ -156,7 +156,7 @@ def test_convert_selects_renames_casts_and_stores_a_tie_once(tmp_path):
         "trunk.w": WEIGHTS["c"].bfloat16(),
         "ids": torch.arange(9),
     }
-    assert same(fetch(tmp_path / "hf"), expected)
+    assert same(fetch(tmp_path / "hf"), {**expected, "head": expected["embed"]})
     assert cli(*base, "--select", "run.model") == 2  # It would overwrite.
 
 
@@ -260,3 +260,54 @@ def test_from_transformers_to_fsdp2_and_back(two_ranks, tmp_path):
     assert cli("convert", tmp_path / "run", tmp_path / "out", *flags) == 0
     converted = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out")
     assert torch.equal(converted(tokens).logits, original(tokens).logits)
+
+
+def test_convert_never_removes_its_source_or_another_download(tmp_path):
+    index, to = sharded_folder(tmp_path / "hf"), ("--to", "huggingface")
+    folder, first = index.parent, index.with_name("model-00001-of-00003.safetensors")
+    torch.save(WEIGHTS, tmp_path / "x.pt")
+    assert cli("convert", first, folder, *to, "--overwrite") == 2
+    assert cli("convert", folder, first, "--overwrite") == 2
+    assert cli("convert", tmp_path / "x.pt", folder, "--overwrite") == 2
+    assert same(fetch(folder), WEIGHTS)
+    index.unlink()
+    assert (cli("convert", tmp_path / "x.pt", folder, *to), first.exists()) == (2, True)
+
+
+@pytest.mark.parametrize("size", ["5GB", "1"])
+def test_a_tie_that_convert_stored_once_comes_back(tmp_path, size):
+    z = torch.tensor([1j])
+    torch.save({"a": WEIGHTS["a"], "b": WEIGHTS["a"], "z": z, "conj": z.conj()}, tmp_path / "x.pt")
+    flags = "--to", "huggingface", "--max-shard-size", size
+    assert cli("convert", tmp_path / "x.pt", tmp_path / "hf", *flags) == 0
+    assert cli("diff", tmp_path / "x.pt", tmp_path / "hf") == 0
+
+
+@pytest.mark.skipif(TORCH < (2, 9), reason="no offsets in the files")
+def test_ranks_that_wrote_over_each_others_file_are_noticed(two_ranks, tmp_path):
+    def task(rank):
+        class LastIsRank0(dcp.HuggingFaceStorageWriter):
+            def write_data(self, plan, planner):
+                for turn in (1, 0):
+                    if turn == rank:
+                        written = super().write_data(plan, planner)
+                    torch.distributed.barrier()
+                return written
+
+        dcp.save({"w": shard(torch.ones(4, 4))}, storage_writer=LastIsRank0(str(tmp_path / "x")))
+
+    two_ranks(task)
+    with pytest.raises(compat.DamagedCheckpointError, match="a rank's part"):
+        fetch(tmp_path / "x")
+    dcp.save(WEIGHTS, storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path / "whole")))
+    assert same(fetch(tmp_path / "whole"), WEIGHTS)
+
+
+def test_dtype_leaves_step_counts_and_a_rule_may_repeat_the_selected_name(tmp_path):
+    state = {"model.a": WEIGHTS["a"], "state": {0: {"step": torch.tensor(1001.0)}}}
+    torch.save({"model": state}, tmp_path / "x.pt")
+    flags = "--select", "model", "--rename", "model.a=model.z", "--dtype", "bf16"
+    assert cli("convert", tmp_path / "x.pt", tmp_path / "y.pt", *flags) == 0
+    assert same(
+        fetch(tmp_path / "y.pt"), {"model.z": WEIGHTS["a"].bfloat16(), "state": state["state"]}
+    )

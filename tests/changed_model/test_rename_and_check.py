@@ -178,3 +178,36 @@ def test_a_tie_that_is_stored_once_loads_into_a_tied_model(tmp_path):
     store({"embed.weight": torch.ones(5, 3)}, tmp_path / "x", save_format="safetensors")
     assert check_resume(tmp_path / "x", tied()).ok
     assert fetch(tmp_path / "x", tied())["head"].weight.all()
+
+
+@both_formats
+def test_weights_that_were_saved_untied_get_a_warning_in_a_tied_model(tmp_path, form):
+    store(tied(), tmp_path / "tied", save_format=form)
+    assert our_warnings(lambda: fetch(tmp_path / "tied", tied())) == []
+    store({key: torch.rand(5, 3) for key in tied().state_dict()}, tmp_path / "x", save_format=form)
+    (message,) = our_warnings(lambda: fetch(tmp_path / "x", tied()))
+    assert "ties embed.weight, head.weight together" in message
+
+
+def test_a_module_on_the_meta_device_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match="to_empty"):
+        fetch(store(net(), tmp_path / "x"), net().to("meta"))
+
+
+@both_formats
+def test_a_tensor_of_another_shape_in_a_tuple(tmp_path, form):
+    store({"t": (torch.ones(3), 1)}, tmp_path / "x", save_format=form)
+    state = {"t": (torch.zeros(4), 0)}
+    assert check_resume(tmp_path / "x", state).mismatched == ["t.0"]
+    (message,) = our_warnings(lambda: fetch(tmp_path / "x", state, strict=False))
+    assert ("t.0" in message, same(state, {"t": (torch.zeros(4), 1)})) == (True, True)
+
+
+@both_formats
+def test_an_extra_layer_is_named_when_the_template_is_a_state_dict(tmp_path, form):
+    store(net(), tmp_path / "x", save_format=form)
+    smaller = net()
+    del smaller["head"]
+    (message,) = our_warnings(lambda: fetch(tmp_path / "x", smaller.state_dict()))
+    assert "no rank reads" in message
+    assert len(our_warnings(lambda: fetch(tmp_path / "x", net(classes=3), strict=False))) == 1

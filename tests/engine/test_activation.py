@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from helpers import ROOT, environment, python, run, torchrun
+from helpers import ROOT, environment, examples_of, python, run, torchrun
 
 pytestmark = pytest.mark.tooling
 
@@ -166,7 +166,13 @@ def test_the_wheel_has_the_command_and_the_type_marker(installed, tmp_path):
     assert list(installed.parent.parent.glob("lib/*/site-packages/torchckpt_compat/py.typed"))
 
 
-def test_an_install_from_git_does_its_job(source, tmp_path):
-    interpreter = install(tmp_path / "venv", f"git+{source.as_uri()}")
-    code = f"{PROTOCOL}\nassert protocol() == 5"
-    run(interpreter, "-c", code, env=outside(TORCHCKPT_COMPAT="1"), cwd=tmp_path)
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_examples_of_the_readme_run_on_an_installed_package(
+    installed, source, tmp_path, origin
+):
+    if origin == "git":
+        installed = install(tmp_path / "venv", f"git+{source.as_uri()}")
+    code = f"{PROTOCOL}\nassert protocol() == 5\n{examples_of(ROOT / 'README.md')}"
+    code += "\nprint(compat.__file__)"
+    done = run(installed, "-c", code, env=outside(TORCHCKPT_COMPAT="1"), cwd=tmp_path)
+    assert done.stdout.splitlines()[-1].startswith(str(installed.parent.parent))

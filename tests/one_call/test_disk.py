@@ -77,8 +77,9 @@ def test_a_file_is_not_named_like_a_part_of_a_folder(tmp_path, name):
     assert not os.listdir(tmp_path)
 
 
-def test_format_1_still_opens(tmp_path):
-    folder = unpack("format-1", tmp_path) / "sharded"
+@pytest.mark.parametrize("name", ["format-1", "format-1-checksums"])
+def test_format_1_still_opens(tmp_path, name):
+    folder = unpack(name, tmp_path) / "sharded"
     full = torch.arange(8.0).reshape(4, 2)
     expected = {
         "w": full,
@@ -87,6 +88,8 @@ def test_format_1_still_opens(tmp_path):
         "ids": {1: "a"},
         "rows": [{}, {"k": 1}, {}],
     }
+    if name == "format-1-checksums":
+        expected["rank"] = {"rank_0_of_2": 0, "rank_1_of_2": 1}
     assert same(fetch(folder), expected)
 
 

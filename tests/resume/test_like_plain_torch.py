@@ -211,3 +211,56 @@ def test_hugging_face_streaming_datasets_resume(tmp_path, change):
     load({"loader": resumed}, save({"loader": first}, tmp_path))
     assert 0 < len(rest := list(plain)) < len(list(loader()))
     assert same_values(list(resumed), rest)
+
+
+class Versioned(nn.Module):
+    """Its second version swaps the two weights of the first."""
+
+    def __init__(self, version):
+        super().__init__()
+        self._version, self.w, self.v = version, *map(nn.Parameter, torch.rand(2, 3))
+
+    def _load_from_state_dict(self, state, prefix, about, *rest):
+        if about["version"] < self._version:
+            state[f"{prefix}w"], state[f"{prefix}v"] = state[f"{prefix}v"], state[f"{prefix}w"]
+        self.w.data += state.pop(f"{prefix}gone", 0)
+        super()._load_from_state_dict(state, prefix, about, *rest)
+
+
+@pytest.mark.parametrize("form", ["pt", "dcp"])
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.DataParallel])
+def test_a_rule_that_swaps_weights_or_drops_a_key_acts_as_in_plain_torch(tmp_path, form, wrap):
+    saved, fresh = nn.Sequential(Versioned(1)), nn.Sequential(Versioned(2), nn.Dropout())
+    saved[0].register_buffer("gone", torch.ones(3))
+    store({"m": wrap(saved)}, tmp_path / "x", save_format=form)
+    assert our_warnings(lambda: fetch(tmp_path / "x", {"m": fresh})) == []
+    assert same([fresh[0].w, fresh[0].v], [saved[0].v, saved[0].w])
+
+
+@pytest.mark.parametrize("form", ["pt", "dcp"])
+def test_strict_false_leaves_a_module_its_own_rules(tmp_path, form):
+    saved = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4))
+    fresh = nn.Sequential(nn.LazyLinear(3), nn.Linear(3, 5), nn.Linear(5, 1))
+    store({"m": saved}, tmp_path / "x", save_format=form)
+    (message,) = our_warnings(lambda: fetch(tmp_path / "x", {"m": fresh}, strict=False))
+    assert ("m.1.weight" in message, "m.2.bias" in message, "m.0" in message) == (True, True, False)
+    assert same(fresh[0].weight, saved[0].weight)
+
+
+@pytest.mark.parametrize("form", ["pt", "dcp"])
+def test_an_overflow_in_a_tuple_or_a_lazy_module_is_named(tmp_path, form):
+    large = torch.full((1, 1), 1e5)
+    store({"t": (large,), "m": {"weight": large}}, tmp_path / "x", save_format=form)
+    state = {"t": (large.half(),), "m": nn.LazyLinear(1, bias=False, dtype=torch.half)}
+    (message,) = our_warnings(lambda: fetch(tmp_path / "x", state))
+    assert ("t.0" in message, "m.weight" in message) == (True, True)
+
+
+@pytest.mark.parametrize("form", ["pt", "dcp"])
+def test_columns_and_expanded_rows_are_saved_without_their_base(tmp_path, form):
+    base, other = torch.rand(2, 300, 300)
+    state = {"columns": (base[:, 0], base[:, 1]), "row": (other.clone()[0].expand(300, 300),)}
+    path = tmp_path / "x"
+    store(state, path, save_format=form)
+    assert sum(file.stat().st_size for file in (path, *path.glob("*"))) < 30_000
+    assert same(fetch(path), state)

@@ -86,7 +86,7 @@ def test_an_unreached_expert_under_fsdp2(two_ranks, tmp_path, flat):
 def test_a_parameter_that_the_saved_optimizer_never_had_is_still_missing(tmp_path):
     model, _ = run()
     saved = train(model, torch.optim.AdamW(model["a"].parameters()), "a")
-    with refused("Missing key", "optim.state.b.weight", "did not have this parameter"):
+    with refused("Missing key", "optim.state.b.weight", "no parameter of this name"):
         resume(tmp_path, saved, run())
 
 

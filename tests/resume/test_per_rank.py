@@ -105,3 +105,32 @@ def test_a_file_with_marks_opens_on_stock_torch(tmp_path):
 def test_no_item_names_a_class_of_this_package(tmp_path, way):
     WAYS[way][0]({"pair": (per_rank(1), 2)}, tmp_path / "x")
     assert b"torchckpt_compat" not in next((tmp_path / "x").glob("*.distcp")).read_bytes()
+
+
+@pytest.mark.parametrize("way", ["dcp", "file"])
+def test_objects_inside_a_marked_container_load_in_place(two_ranks, tmp_path, way):
+    def task(rank):
+        write, read = WAYS[way]
+        write({"x": per_rank({"train": [Clock(rank + 1)], "n": per_rank(rank)})}, tmp_path / "x")
+        clock = Clock(0)
+        state = {"x": per_rank({"train": [clock], "n": per_rank(9)})}
+        read(state, tmp_path / "x")
+        return state["x"]["train"][0] is clock, clock == Clock(rank + 1), state["x"]["n"]
+
+    assert two_ranks(task) == [(True, True, 0), (True, True, 1)]
+
+
+def test_a_planner_that_does_not_flatten_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="flatten_state_dict=True"):
+        save({"at": per_rank(1)}, tmp_path, planner=dcp.DefaultSavePlanner(False))
+
+
+def test_a_gathered_file_gives_no_warning_about_the_other_ranks_tensors(two_ranks, tmp_path):
+    def task(rank):
+        state = {"m": {f"stage{rank}": torch.ones(1), "l0": torch.ones(1), "l1": torch.ones(1)}}
+        store(state, tmp_path / "x")
+        messages = our_warnings(lambda: fetch(tmp_path / "x", state))
+        del state["m"]["l0"], state["m"]["l1"]
+        return len(messages), len(our_warnings(lambda: fetch(tmp_path / "x", state)))
+
+    assert two_ranks(task) == [(0, 1), (0, 1)]

@@ -33,7 +33,7 @@ def check_resume(
     """Reports what `load_state_dict_from_disk` would do with this template.
 
     It reads no tensor data, changes nothing and needs no process group. The model may be on the
-    meta device.
+    meta device. A checkpoint that cannot be opened raises, and so does a wrong `rename`.
     """
     objects = StateDicts()
     objects.expanded(state_dict)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._engine import scopes
 from .._formats.safetensors_file import DTYPES, write_safetensors
 from .._storage import file_commit
 from .._storage.base import Storage
@@ -50,7 +51,7 @@ def write_file(state: Any, target: Storage, overwrite: bool, save_format: str) -
     with file_commit.replacing(target, overwrite) as draft, draft.create() as file:
         if tensors is not None:
             return write_safetensors(tensors, file)
-        with plain_os_errors():
+        with plain_os_errors(), scopes.freeze_for_thread(safe_overwrite=False):  # It is a draft.
             torch.save(compacted(state), file)
 
 

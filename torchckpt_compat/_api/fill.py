@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from .._dcp import collector
 from .._dcp.group import Group
 from .._engine import state
 from .._errors import CheckpointError, warn
 from .._formats.checkpoint import Checkpoint, TrustLevel
-from .._plan import apply, explain, ranks
+from .._plan import apply, explain, modules, optimizers, ranks, untied
 from .._plan.builders import Loaded
 from .._plan.plan import LoadPlan, Rules
-from .._plan.planning import plan_load
-from .._plan.rename import Rename, with_new_names
+from .._plan.planning import plan_load, read_values
+from .._plan.rename import Rename
 from .._storage.damage import refuse
 from .._torch.tensors import Piece, is_meta, local_pieces, with_memory
 from .._transfer.reading import Reading
 from .._tree.per_rank import Rank
 from .._tree.stateful import StateDicts
+from .._tree.tree import Node
 
 
 class CheckpointChanged(Exception):
@@ -39,6 +42,8 @@ class Fill:
     _plan: LoadPlan | None
     _loaded: Loaded
     _overflowed: dict[str, None]
+    _untied: list[str]
+    _set_aside: list[Node]  # Tensors that are read into new memory, for their module to take.
     _targets: dict[str, list[Piece]]
 
     def __init__(self, state: Any, objects: StateDicts, group: Group, options: Options) -> None:
@@ -99,7 +104,9 @@ class Fill:
         if plan.missing and strict:
             raise explain.missing_keys_error(plan.missing, plan.manifest, plan.template)
         if plan.mismatched and strict:
-            raise ValueError(explain.shapes_message(plan.mismatched))
+            remedy = "To keep the live values there, pass strict=False."
+            raise ValueError(f"{explain.shapes_message(plan.mismatched)}\n{remedy}")
+        modules.refuse_meta(plan.template)
         return checkpoint.digest, list(plan.reads), ranks.note(plan)
 
     def _settle(self, results: list[Any]) -> list[set[str]] | None:
@@ -107,7 +114,8 @@ class Fill:
         digests, reads, notes = zip(*results)
         if len(set(digests)) > 1:
             return None
-        return ranks.settle(reads, notes, self._plan.manifest, ignore_drift=True)
+        alone_as = self._options.rank if self._group.is_alone else None
+        return ranks.settle(reads, notes, self._plan.manifest, ignore_drift=True, alone_as=alone_as)
 
     def _check(self, dropped: set[str]) -> None:
         """Reads the pickled values, and checks the tensors' bytes without writing them anywhere."""
@@ -118,14 +126,17 @@ class Fill:
             raise CheckpointChanged
         keys = [key for key in plan.reads if key not in dropped]
         entries = plan.manifest.entries
-        pickles = [entries[key] for key in keys if entries[key].is_pickle]
-        values = checkpoint.read_values([entry.source for entry in pickles])
+        values = read_values(checkpoint, plan.manifest, list(filter(plan.manifest.is_pickle, keys)))
         tensors = list(filter(plan.manifest.is_tensor, keys))
+        self._untied = untied.saved_untied(checkpoint, plan, tensors)
+        self._set_aside = list(modules.tensors_for_own_rules(plan))
+        for node in self._set_aside:
+            plan.reads[node.key] = torch.empty_like(node.value, device="cpu")
         for key in tensors:
             if key not in plan.fresh and is_meta(plan.reads[key]):
                 plan.reads[key] = with_memory(plan.reads[key])
         self._loaded = apply.allocate(plan, dropped)
-        self._loaded.values.update((e.key, with_new_names(e, values[e.source])) for e in pickles)
+        self._loaded.values.update(values)
         self._targets = {entries[key].source: local_pieces(plan.reads[key]) for key in tensors}
         with Reading(checked=checkpoint.checked, only_check=True) as reading:
             checkpoint.read_tensors(self._targets, reading)
@@ -148,8 +159,15 @@ class Fill:
             key = plan.tied.get(node.key, node.key)
             if key in plan.reads and plan.manifest.entries[key].source in self._targets:
                 apply.put(node, plan.reads[key])
+        for node in self._set_aside:
+            node.value = plan.reads[node.key]
+            apply.put(node, node.value)
         keys = {plan.manifest.entries[key].source: key for key in plan.narrowed}
         self._loaded.overflowed = {keys.get(source, source): None for source in self._overflowed}
-        apply.apply(plan, self._loaded)
-        if plan.missing or plan.mismatched:
-            warn(explain.kept_message(plan.missing, [key for key, _, _ in plan.mismatched]))
+        with optimizers.refusing_unsharded_moments():
+            apply.apply(plan, self._loaded)
+        if plan.missing or plan.mismatched or plan.kept_optimizers:
+            mismatched = [key for key, _, _ in plan.mismatched]
+            warn(explain.kept_message(plan.missing, mismatched, plan.kept_optimizers))
+        if self._untied:
+            warn(explain.untied_message(self._untied))

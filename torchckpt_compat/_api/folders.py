@@ -20,6 +20,7 @@ from .._storage.base import Storage
 from .._storage.url import UrlStorage
 from .._text import cause, show
 from .._torch.dcp import new_writer, save_function
+from .._tree.compact import compacted
 from .files import plain_os_errors
 
 
@@ -138,7 +139,7 @@ def _naming_the_key(transform: Callable[..., Any], item: Any, value: Any) -> Any
     try:
         if isinstance(value, torch.Tensor) and (value.is_meta or value.layout != torch.strided):
             raise TypeError("DCP stores no sparse or meta tensor")
-        return transform(item, value)
+        return transform(item, value if item.tensor_data else compacted(value))
     except Exception as error:
         raise CheckpointError(
             f"{show(item.index.fqn)} cannot be saved ({cause(error)})."

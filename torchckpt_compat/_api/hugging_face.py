@@ -25,15 +25,20 @@ Read = Callable[[list[str]], Mapping[str, Any]]  # Gives the tensors of one shar
 
 
 def check_destination(folder: Storage, overwrite: bool) -> None:
-    """A folder that has only a configuration or a tokenizer is not overwritten."""
+    """A folder that has no weights, only a configuration or a tokenizer, needs no `overwrite`."""
     if folder.kind not in (None, "folder"):
         raise OSError(errno.ENOTDIR, "A file already exists where a folder is needed", folder.path)
     names = folder.names() if folder.kind else []
     if METADATA in names:
         raise OSError(errno.EEXIST, "It holds a DCP checkpoint. Name another folder", folder.path)
-    if layout.entry_point(names) and not overwrite:
+    if layout.has_weights(names) and not overwrite:
         raise file_commit.already_exists(folder.path)
     refuse_read_only(folder / name for name in names if name in (layout.WEIGHTS, layout.INDEX))
+
+
+def may_replace(name: str) -> bool:
+    """Whether writing weights into a folder can replace or remove the file with this name."""
+    return name in (layout.WEIGHTS, layout.INDEX) or bool(_OUR_SHARD.fullmatch(name))
 
 
 def in_shards(sizes: Mapping[str, int], largest: int) -> list[list[str]]:
@@ -81,7 +86,7 @@ def write_weights(
         raise
     publish(names)
     (folder / layout.WEIGHTS).remove()
-    if names != usual and _linked(folder, names, usual):
+    if names != usual and _link_to_usual_names(folder, names, usual):
         publish(names := usual)
     _remove_all_but(folder, {layout.INDEX, *names})
 
@@ -100,12 +105,12 @@ def _replacing(target: Storage) -> Iterator[BinaryIO]:
 
 def _shards_in_use(folder: Storage) -> set[str]:
     try:
-        return set(layout.files_in_index(folder / layout.INDEX)[0].values())
+        return set(layout.read_index(folder / layout.INDEX).files.values())
     except (FileNotFoundError, CheckpointError):
         return set()
 
 
-def _linked(folder: Storage, names: list[str], usual: list[str]) -> bool:
+def _link_to_usual_names(folder: Storage, names: list[str], usual: list[str]) -> bool:
     """Gives the committed shards the usual names too. Without links, they keep their own."""
     if not isinstance(folder, LocalStorage):
         return False
@@ -120,8 +125,8 @@ def _linked(folder: Storage, names: list[str], usual: list[str]) -> bool:
 
 
 def _remove_all_but(folder: Storage, kept: set[str]) -> None:
-    """Of the files that belong to this layout."""
+    """Removes the other files of this layout."""
     with contextlib.suppress(OSError):
-        names = [n for n in folder.names() if n == layout.INDEX or _OUR_SHARD.fullmatch(n)]
-        for name in sorted(set(names) - kept, reverse=True):  # The index goes first.
+        names = set(filter(may_replace, folder.names()))
+        for name in sorted(names - kept, reverse=True):  # The index goes first.
             (folder / name).remove()

@@ -35,7 +35,7 @@ def load_state_dict_from_disk(
     strict: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Loads a torch file, a DCP folder or a safetensors file, whatever its name.
+    """Loads a torch file, a DCP folder, a safetensors file or a Hugging Face folder.
 
     With `state_dict` as a template, loads in place and returns it. For a DCP folder or a sharded
     template, every rank must then call it. Without one, returns the whole state on the CPU.

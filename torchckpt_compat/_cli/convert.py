@@ -13,13 +13,14 @@ from .._dcp.group import Group
 from .._engine import scopes
 from .._formats.checkpoint import Checkpoint, TrustLevel
 from .._formats.detect import open_checkpoint
+from .._formats.hugging_face import has_weights
 from .._plan.whole import load_whole
 from .._storage.base import Storage
 from .._storage.paths import is_part_of_folder, without_suffix
 from .._storage.progress import watching_writes
 from .._text import listing
 from . import to_hugging_face
-from .changes import with_new_dtype, with_new_keys
+from .changes import with_new_dtype, with_options_applied_to_keys
 from .options import located
 from .output import FINE, Result, note, progress, size_text
 
@@ -32,9 +33,12 @@ def run(arguments: argparse.Namespace) -> Result:
     _writer(target).check_destination(destination, arguments.overwrite)
     trust = TrustLevel.ANY if arguments.trust else TrustLevel.PLAIN
     with open_checkpoint(located(arguments, arguments.source), trust) as source:
-        _refuse_the_source(located(arguments, source.path), destination)
-        if others := [file.name for file in source.other_files()]:
-            note(f"these are no part of the checkpoint, and are left behind: {listing(others)}")
+        others = [file.name for file in source.other_files()]
+        _refuse_the_source(located(arguments, source.path), others, destination, target)
+        if others:
+            note(f"these files are not in the checkpoint, and are left behind: {listing(others)}")
+        if source.caveat:
+            note(source.caveat)
         if target == "huggingface":
             memory = to_hugging_face.convert(source, destination, arguments)
         else:
@@ -52,7 +56,7 @@ def run(arguments: argparse.Namespace) -> Result:
 def _convert_whole(
     source: Checkpoint, destination: Storage, target: str, arguments: argparse.Namespace
 ) -> int:
-    """Returns the memory that it announced."""
+    """Returns its estimate of the memory that it needs."""
     # A cast, or torch's own writer for a folder, can copy every tensor once more.
     memory = source.size * (2 if arguments.dtype or target == "dcp" else 1)
     note(f"this needs up to {size_text(memory)} of memory, besides torch itself")
@@ -60,7 +64,7 @@ def _convert_whole(
         state = load_whole(source, arguments.select, advance)
     if source.has_changed():
         raise ValueError(f"{source.path} was saved over during the conversion.")
-    state = with_new_dtype(with_new_keys(state, arguments), arguments.dtype)
+    state = with_new_dtype(with_options_applied_to_keys(state, arguments), arguments.dtype)
     # Protocol 2, which stock torch reads without a warning.
     patches = {"pickle_protocol_5": False, "portable_save": False, "atomic_save": False}
     frozen = scopes.freeze_for_thread(large_pickles=True, **patches)
@@ -78,6 +82,8 @@ def _writer(target: str) -> Any:
 def _format_of(typed: str, destination: Storage) -> str:
     path = destination.path
     extension = os.path.splitext(path)[1].lower()
+    if destination.kind == "folder" and has_weights(destination.names()):
+        raise ValueError(f"{path} holds Hugging Face weights. Choose the format with --to.")
     if typed.endswith(("/", os.sep)) or destination.kind == "folder":
         return "dcp"
     if without_suffix(path) != path:
@@ -87,15 +93,22 @@ def _format_of(typed: str, destination: Storage) -> str:
     return "dcp"
 
 
-def _refuse_the_source(source: Storage, destination: Storage) -> None:
+def _refuse_the_source(
+    source: Storage, other_files: list[str], destination: Storage, target: str
+) -> None:
     real = destination.at(destination.resolved())
-    is_part = real.parent.path == source.resolved() and is_part_of_folder(real.path)
+    is_in_source = destination.parent.resolved() == source.resolved() and (
+        is_part_of_folder(real.path) or (real.kind and destination.name not in other_files)
+    )
+    would_remove_source = target == "huggingface" and (
+        source.parent.resolved() == real.path and _writer(target).may_replace(source.name)
+    )
     is_link = all(os.path.exists(own.path) for own in (source, real)) and os.path.samefile(
         source.path, real.path
     )
-    if real.path == source.resolved() or is_part or is_link:
+    if real.path == source.resolved() or is_in_source or would_remove_source or is_link:
         raise ValueError(
-            f"{destination.path} is the source, or a part of it. Name another destination."
+            f"{destination.path} is the source, or shares files with it. Name another destination."
         )
 
 
@@ -104,7 +117,7 @@ def _write(state: Any, destination: Storage, target: str, overwrite: bool) -> No
         try:
             files.write_file(state, destination, overwrite, "pt" if target == "torch" else target)
         except files.NotFlatError as error:
-            raise ValueError(f"{error} Pick a flat dict of tensors with --select.") from error
+            raise ValueError(f"{error} If a part of it fits, pick that with --select.") from error
     elif isinstance(state, Mapping):
         _writer(target).write_folder(state, destination, overwrite, Group(alone=True))
     else:

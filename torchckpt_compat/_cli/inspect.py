@@ -50,6 +50,7 @@ def run(arguments: argparse.Namespace) -> Result:
         "damage": [problem._asdict() for problem in damage],
     }
     tensors = sum("shape" in entry for entry in entries)
+    all_clear = f" has nothing {'but the damage ' if damage else ''}to trip over."
     lines = [
         f"Path:        {checkpoint.path}",
         f"Format:      {checkpoint.format}{f', pickle protocol {protocol}' if protocol else ''}",
@@ -59,7 +60,7 @@ def run(arguments: argparse.Namespace) -> Result:
         "",
         *tree,
         "",
-        f"Stock torch {torch.__version__}{':' if trouble else ' has nothing to trip over.'}",
+        f"Stock torch {torch.__version__}{':' if trouble else all_clear}",
         *(f"- {f.problem} ({f'handled by {f.patch}' if f.patch else 'no patch'})" for f in trouble),
         *shortened([f"DAMAGED: {problem}" for problem in damage], arguments.all),
     ]

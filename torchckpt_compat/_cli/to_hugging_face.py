@@ -16,16 +16,17 @@ from .._plan.whole import outline, read_entries
 from .._storage.base import Storage
 from .._storage.damage import refuse
 from .._storage.progress import watching_writes
+from .._text import listing
 from .._transfer.stored import StoredTensor
 from .._tree.containers import substitute
-from .changes import cast, new_dtype, with_new_keys
+from .changes import cast, new_dtype, with_options_applied_to_keys
 from .output import note, progress, size_text
 
 _USUAL_SHARD_SIZE = 5 * 10**9
 
 
 def convert(source: Checkpoint, destination: Storage, arguments: argparse.Namespace) -> int:
-    """Returns the memory that it announced."""
+    """Returns its estimate of the memory that it needs."""
     refuse(source.damage(checksums=False))
     source.build_objects_for([arguments.select or ""], None)
     entries: dict[int, Entry] = {}
@@ -40,17 +41,21 @@ def convert(source: Checkpoint, destination: Storage, arguments: argparse.Namesp
 
     whole = substitute(outline(source), placeholder)
     try:
-        tensors = files.flat_tensors(with_new_keys(selected(whole, arguments.select), arguments))
+        tensors = files.flat_tensors(
+            with_options_applied_to_keys(selected(whole, arguments.select), arguments)
+        )
     except files.NotFlatError as error:
-        raise ValueError(f"{error} Pick a flat dict of tensors with --select.") from error
+        raise ValueError(f"{error} If a part of it fits, pick that with --select.") from error
     if not tensors:
         raise ValueError("There is no tensor to write.")
     first: dict[Any, str] = {}
-    kept = {key: first.setdefault(_identity(entries[id(t)]), key) for key, t in tensors.items()}
+    stored_as = {
+        key: first.setdefault(_identity(entries[id(t)]), key) for key, t in tensors.items()
+    }
     sizes = {
         key: tensor.numel() * new_dtype(tensor.dtype, arguments.dtype).itemsize
         for key, tensor in tensors.items()
-        if kept[key] == key
+        if stored_as[key] == key
     }
     shards = hugging_face.in_shards(sizes, arguments.max_shard_size or _USUAL_SHARD_SIZE)
     memory = max(sum(max(sizes[key], tensors[key].nbytes) for key in keys) for keys in shards)
@@ -63,7 +68,9 @@ def convert(source: Checkpoint, destination: Storage, arguments: argparse.Namesp
             raise ValueError(f"{source.path} was saved over during the conversion.")
         return {key: cast(key, found.pop(saved[key]), arguments.dtype) for key in keys}
 
-    ties = {key: other for key, other in kept.items() if other != key}
+    ties = {key: other for key, other in stored_as.items() if other != key}
+    if ties:
+        note(f"these are tied to other keys, and are stored once: {listing(list(ties))}")
     with progress("converting", sum(sizes.values())) as advance, watching_writes(advance):
         hugging_face.write_weights(destination, shards, read, sum(sizes.values()), ties)
     if (destination / "config.json").kind is None:

@@ -28,6 +28,8 @@ def run(arguments: argparse.Namespace) -> Result:
             if not found:
                 outline(checkpoint)  # Follows the pickle or the paths, as a load would.
             others = [file for file in checkpoint.other_files() if _is_torch_file(file)]
+        if checkpoint.caveat:
+            note(checkpoint.caveat)
         found += [damage for file in others for damage in _damage_in(file)]
         unchecked, lines = checkpoint.unchecked, [str(damage) for damage in found]
     except DamagedCheckpointError as error:
@@ -67,7 +69,14 @@ def _damage_in(file: Storage) -> list[Damage]:
         ):
             return list(other.damage(True, advance))
     except DamagedCheckpointError as error:
-        return [getattr(error, "damage", None) or Damage(file.path, None, str(error))]
+        return [
+            getattr(error, "damage", None)
+            or Damage(file.path, None, _message_without_path(file, error))
+        ]
     except CheckpointError as error:  # It is something else, such as a TorchScript program.
         note(f"not checked: {error}")
         return []
+
+
+def _message_without_path(file: Storage, error: Exception) -> str:
+    return str(error).replace(show(file.path, 1000), "it", 1)

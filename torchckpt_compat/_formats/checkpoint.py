@@ -43,6 +43,7 @@ class Checkpoint(ABC):
     digest: int | None = None  # Differs between two saves, if the format lets one tell.
     manifest_is_stored = False  # Else it is made from the state, which has to be outlined first.
     is_exact = False  # Whether it keeps empty dicts, key types and nesting.
+    caveat: str | None = None  # What cannot be known about it, for a command to say.
     unchecked = 0  # Records that `damage` had to pass without a checksum.
 
     @property

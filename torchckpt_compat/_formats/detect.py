@@ -36,7 +36,7 @@ _OTHER_FILES = {
 
 def open_checkpoint(storage: Storage, trust: TrustLevel, checked: bool = True) -> Checkpoint:
     """Without `checked`, reads do not compare checksums."""
-    storage = _meant(storage)
+    storage = _intended_path(storage)
     kind = storage.kind
     if kind == "other":
         raise CheckpointError(f"{show(storage.path, 1000)} is a device or a pipe, not a file.")
@@ -51,8 +51,11 @@ def open_checkpoint(storage: Storage, trust: TrustLevel, checked: bool = True) -
     if kind == "folder":
         names = storage.names()
         entry = hugging_face.entry_point(names)
-        if entry is None and not any(map(hugging_face.SLICE.fullmatch, names)):
+        slices = list(filter(hugging_face.SLICE.fullmatch, names))
+        if entry is None and not slices:
             raise hugging_face.why_incomplete(storage, names) or _explain_folder(storage)
+        if entry and slices and _modified(storage / slices[0]) > _modified(storage / entry):
+            warn(f"Reading {show((storage / entry).path, 1000)}, but {show(slices[0])} is newer.")
         return HuggingFaceFolder(storage, entry, open_, trust, checked)
     if storage.name.endswith(hugging_face.INDEX_SUFFIX):
         return HuggingFaceFolder(storage.parent, storage.name, open_, trust, checked)
@@ -78,11 +81,16 @@ def open_file(storage: Storage, trust: TrustLevel, checked: bool) -> SingleFile:
         raise
 
 
+def _modified(file: Storage) -> float:
+    status = file.status()
+    return status.modified if status else 0
+
+
 def _is_dcp(folder: Storage) -> bool:
     return (folder / METADATA).kind == "file"
 
 
-def _meant(storage: Storage) -> Storage:
+def _intended_path(storage: Storage) -> Storage:
     """A sharded save drops a suffix such as `.pt`, and a part of a folder means the folder."""
     status, folder = storage.status(), storage.at(without_suffix(storage.path))
     beside = (folder / METADATA).status() if folder.path != storage.path else None

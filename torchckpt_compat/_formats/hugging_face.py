@@ -6,7 +6,7 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import CheckpointError, DamagedCheckpointError
 from .._storage.base import MemoryFile, Storage
@@ -38,8 +38,18 @@ def entry_point(names: Collection[str]) -> str | None:
     )
 
 
-def files_in_index(index: Storage) -> tuple[dict[str, str], object]:
-    """The file of each key, and the version of the index."""
+def has_weights(names: Collection[str]) -> bool:
+    """Whether a folder with these files holds weights, even if not all of them."""
+    return bool(entry_point(names)) or any(NUMBERED.fullmatch(name) for name in names)
+
+
+class Index(NamedTuple):
+    files: dict[str, str]  # By key.
+    notes: dict[str, Any]
+    version: object
+
+
+def read_index(index: Storage) -> Index:
     status, where = index.status(), show(index.path, 1000)
     if status is not None and status.size > MAX_HEADER:
         raise CheckpointError(f"{where} is larger than {MAX_HEADER:,} bytes, so it is no index.")
@@ -47,14 +57,17 @@ def files_in_index(index: Storage) -> tuple[dict[str, str], object]:
     if is_lfs_pointer(data):
         raise CheckpointError(f"{where}: {LFS_POINTER}.")
     try:
-        files = dict(json.loads(data)["weight_map"].items())
+        content = json.loads(data)
+        files, notes = dict(content["weight_map"].items()), dict(content.get("metadata") or {})
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         problem = f"it is cut short, or has no weight_map ({cause(error)})"
         raise DamageError(Damage(index.path, None, problem)) from error
+    if not files:
+        raise DamageError(Damage(index.path, None, "it lists no weights"))
     for key, name in files.items():
         if not stays_inside(name):
             raise DamageError(Damage(index.path, key, f"{show(name)} is outside the folder"))
-    return files, version
+    return Index(files, notes, version)
 
 
 class HuggingFaceFolder(SingleFile):
@@ -72,17 +85,21 @@ class HuggingFaceFolder(SingleFile):
         self._problems: list[Damage] = []
         self._weights: dict[str, Any] = {}
         listed: dict[str, str] = {}
+        notes: dict[str, Any] = {}
         if entry is not None and entry.endswith(INDEX_SUFFIX):
-            listed, self._index_version = files_in_index(folder / entry)
+            listed, notes, self._index_version = read_index(folder / entry)
             names = list(dict.fromkeys(listed.values()))
         else:
             names = [entry] if entry else sorted(filter(SLICE.fullmatch, folder.names()))
         self._names = names
+        if entry is None:
+            self.caveat = "Slices do not say how many ranks wrote them. Check that none is missing."
         with contextlib.ExitStack() as stack:
             stack.callback(self.close)
             for name in names:
                 self._open(name, open_, listed)
             self._collect(listed)
+            self._use_notes(notes or getattr(self._parts.get(WEIGHTS), "notes", {}))
             stack.pop_all()
         self.size = sum(part.size for part in self._parts.values())
 
@@ -142,6 +159,19 @@ class HuggingFaceFolder(SingleFile):
         self._weights = {
             key: self._weights[key] for key in listed if key in self._weights
         } | self._weights
+
+    def _use_notes(self, notes: dict[str, Any]) -> None:
+        # Unless told to keep them apart, the ranks of torch's writer write over each other's file.
+        is_from_torch = any(getattr(part, "corners", None) for part in self._parts.values())
+        size = sum(tensor.nbytes for tensor in self._weights.values()) if is_from_torch else None
+        total = notes.get("total_size")
+        if size is not None and type(total) is int and size < total:
+            problem = f"its index counts {total:,} bytes and its files hold {size:,}, a rank's part"
+            self._problems.append(Damage(self.path, None, problem))
+        # A tie that is stored once may be noted as `dropped key: kept key`.
+        for key, kept in notes.items():
+            if type(kept) is str and kept in self._weights and key != "format":
+                self._weights.setdefault(key, self._weights[kept])
 
     def _joined(self, key: str, parts: dict[tuple[int, ...], StoredTensor]) -> SlicedTensor:
         """The files do not say how large the whole is, so it ends where the last slice does."""

@@ -23,8 +23,8 @@ class Entry(OnDisk):
         "dtype",
         "is_pickle",
         "key",
+        "parameter_names",
         "path",
-        "renames",
         "shape",
         "source",
         "value",
@@ -41,7 +41,7 @@ class Entry(OnDisk):
     ) -> None:
         self.key, self.path, self.dtype, self.shape = key, path, dtype, shape
         self.source = key  # Its key in the checkpoint, before any rename.
-        self.renames: Mapping[str, str] | None = None  # For the parameter names in its value.
+        self.parameter_names: Mapping[str, str] | None = None  # To replace in its value.
         self.is_pickle = shape is None  # Whether it is read as a value, and not into a tensor.
         self.chunks = chunks  # In a folder, the boxes that ranks saved: `offsets` and `sizes`.
         self.value = value  # In a file, the value itself, or a `StoredTensor` with its byte range.

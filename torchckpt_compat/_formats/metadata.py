@@ -132,8 +132,10 @@ def manifest_of(metadata: Any) -> Manifest:
     paths = getattr(metadata, "planner_data", None)
     paths = paths if isinstance(paths, dict) else {}
     entries = {}
-    for key, item in metadata.state_dict_metadata.items():
-        path = paths.get(key)
+    items = metadata.state_dict_metadata
+    # The paths are in the order of the saved state, and the items in that of the ranks.
+    for key in filter(items.__contains__, {**paths, **items}):
+        path, item = paths.get(key), items[key]
         path = tuple(path) if isinstance(path, (tuple, list)) else None
         if hasattr(item, "chunks"):
             entries[key] = Entry(key, path, item.properties.dtype, item.size, item.chunks)

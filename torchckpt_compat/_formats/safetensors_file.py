@@ -54,9 +54,9 @@ class SafetensorsFile(SingleFile):
             raise CheckpointError("Use the safetensors package on a big-endian machine.")
         try:
             header = json.loads(file.read(8, length))
-            notes = header.pop("__metadata__", None) or {}
+            self.notes = header.pop("__metadata__", None) or {}
             # Torch's writer notes where in the whole tensor each one belongs.
-            places = json.loads(notes.get("DCP_SHARDING_INFO", "{}"))
+            places = json.loads(self.notes.get("DCP_SHARDING_INFO", "{}"))
             self.corners = {
                 key: tuple(map(int, own["saved_offsets"])) for key, own in places.items()
             }

@@ -16,8 +16,8 @@ def save_through_draft(wrapped: Wrapped, instance: object, args: Args, kwargs: K
     """`atomic_save` takes every path, and `safe_overwrite` those that hold a file."""
     destination, takes_all = argument(args, kwargs, 1, "f"), is_acting("atomic_save")
     path = os.fspath(destination) if isinstance(destination, (str, os.PathLike)) else None
-    if isinstance(path, str):
-        warn_about_safetensors_name(path)
+    if isinstance(name := path or getattr(destination, "name", None), str):
+        warn_about_safetensors_name(name)
     if not isinstance(path, str) or not (takes_all or os.path.isfile(path)):
         return wrapped(*args, **kwargs)
     from .._formats.zip_archive import require_whole

@@ -173,7 +173,10 @@ def _with_rank_keys(args: Args, kwargs: Kwargs, *group: Any) -> tuple[Args, Kwar
     from .._dcp.group import Group
     from .._dcp.rank_keys import with_rank_keys
 
-    whole = with_rank_keys(argument(args, kwargs, 0, "state_dict"), Group(*group))
+    given, planner = argument(args, kwargs, 0, "state_dict"), argument(args, kwargs, 5, "planner")
+    whole = with_rank_keys(given, Group(*group))
+    if whole is not given and not getattr(planner, "flatten_state_dict", True):
+        raise ValueError("per_rank() needs a planner with flatten_state_dict=True.")
     return replaced(args, kwargs, 0, "state_dict", whole)
 
 

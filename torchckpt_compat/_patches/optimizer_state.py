@@ -21,9 +21,21 @@ def _unflatten(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -
     return nested
 
 
-def _load_state_dict(wrapped: Wrapped, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
-    from .._plan.optimizers import rounded_state
+def _split(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+    """`set_state_dict` drops the state of a frozen parameter here."""
+    from .._plan.explain import UNFREEZE
 
+    given, kept = argument(args, kwargs, 2, "optim_state_dict"), wrapped(*args, **kwargs)
+    names = [name for group in kept["param_groups"] for name in group["params"]]
+    if dropped := [n for n in names if given["state"].get(n) and n not in kept["state"]]:
+        warn(f"The optimizer state of {listing(dropped)} is not restored. {UNFREEZE}")
+    return kept
+
+
+def _load_state_dict(wrapped: Wrapped, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
+    from .._plan.optimizers import check_sharding, rounded_state
+
+    check_sharding(optimizer, argument(args, kwargs, 0, "state_dict"))
     rounded = rounded_state(optimizer, argument(args, kwargs, 0, "state_dict"))
     result = wrapped(*args, **kwargs)
     if rounded:
@@ -42,5 +54,6 @@ PATCH = Patch(
         **PLANNER,
         **AROUND_LOAD,
         f"{DCP}.state_dict:_unflatten_optim_state_dict": _unflatten,
+        f"{DCP}.state_dict:_split_optim_state_dict": _split,
     },
 )

@@ -11,6 +11,7 @@ _SHARDED = "torch.distributed._shard.sharded_tensor.metadata"
 # Each pickled prefix, with its place in the versions that do not have it.
 MOVED = {
     "numpy._core.": "numpy.core.",  # From numpy 2.
+    "numpy.rec.recarray": "numpy.recarray",
     "pathlib._local.": "pathlib.",  # Python 3.13 alone.
     f"{_DCP}.metadata.TensorProperties": f"{_SHARDED}.TensorProperties",  # From torch 2.3.
     f"{_DCP}.metadata._MEM_FORMAT_ENCODING": f"{_SHARDED}.MEM_FORMAT_ENCODING",

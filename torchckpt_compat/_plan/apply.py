@@ -10,15 +10,16 @@ import torch
 
 from .._engine.report import log
 from .._errors import CheckpointError, warn
-from .._portable.keys import versions_of
-from .._text import count, listing, show
+from .._text import listing, show
+from .._torch.casts import overflows
 from .._torch.tensors import box, is_dense, is_meta, is_sharded, local_pieces, whole_shape
 from .._tree.containers import ABSENT, SEQUENCES, entries_of, sequence_like, with_changes
 from .._tree.opaque import Opaque, without_opaque
 from .._tree.per_rank import is_stateful
+from .._tree.reachable import is_collection, reachable
 from .._tree.rules import STATE
 from .._tree.tree import Kind, Node, Tree, below
-from . import explain, per_rank
+from . import explain, modules, optimizers, per_rank
 from .builders import InsideItem, Item, Loaded
 from .drift import DROP, comes_and_goes
 from .plan import LoadPlan
@@ -38,7 +39,7 @@ def allocate(plan: LoadPlan, dropped: Collection[str]) -> Loaded:
 def apply(plan: LoadPlan, loaded: Loaded) -> None:
     """Builds each value and puts it in its place. Stateful objects then load their state."""
     values = [(node, builder, builder.build(loaded)) for node, builder in plan.writes]
-    merger = _Merger(plan)
+    merger = _Merger(plan, loaded)
     merged = [
         (node, merger.content(node, value, is_one_item=type(builder) in (Item, InsideItem)))
         for node, builder, value in values
@@ -62,6 +63,11 @@ def _tell(plan: LoadPlan, loaded: Loaded, gained: list[str]) -> None:
     """Says what the load could not restore exactly."""
     if rounded := [key for key in plan.narrowed if key not in loaded.overflowed]:
         log(f"cast to the template's narrower dtype: {listing(rounded)}")
+        moments = {k for keys in optimizers.saved_optimizers(plan.manifest).values() for k in keys}
+        if rounded := [
+            key for key in rounded if key in moments and plan.manifest.entries[key].shape
+        ]:
+            warn(explain.rounded_moments_message(rounded))
     if loaded.overflowed:
         warn(explain.overflow_message(list(loaded.overflowed)))
     if plan.resized:
@@ -99,23 +105,18 @@ def _hand_to_owners(node: Node, plan: LoadPlan) -> None:
     for child in node.children.values():
         if child.children or child.owner is not None:
             _hand_to_owners(child, plan)
-    if isinstance(node.owner, torch.nn.Module) and plan.manifest.has_structure:
-        # A module's loading rules go by the versions that its layers had when it was saved.
-        saved = plan.manifest.find(node.saved_path)
-        versions = versions_of(saved.container.example) if saved and saved.container else None
-        own = versions_of(node.value)
-        if versions and own is not None and versions.keys() == own.keys():
-            own.update(versions)
-    if node.owner is not None:
+    if isinstance(node.owner, torch.nn.Module):
+        modules.hand_over(node, plan)
+    elif node.owner is not None:
         node.owner.load_state_dict(node.value)
 
 
 class _Merger:
     """Keeps the template's tensors and objects inside a saved value that replaces a container."""
 
-    def __init__(self, plan: LoadPlan) -> None:
+    def __init__(self, plan: LoadPlan, loaded: Loaded) -> None:
         self._taken, self._may_replace_tensors = plan.taken, plan.rules.through_torch
-        self._plan, self._filled = plan, set[int]()
+        self._plan, self._loaded, self._filled = plan, loaded, set[int]()
         self.gained: list[str] = []
         self.per_rank_objects: list[tuple[Any, Any]] = []  # Each with the state to give it.
 
@@ -172,19 +173,18 @@ class _Merger:
         self.gained += [below(node.key, name) for name in gained if not comes_and_goes(node, name)]
 
     def _own_share(self, node: Node, value: Any) -> Any:
-        live = node.value.value
+        live = without_opaque(node.value.value)
         if value is node.value:
             return live
-        step = per_rank.own_step(
+        step = per_rank.saved_key_for_this_rank(
             self._plan, node, list(value) if isinstance(value, Mapping) else []
         )
         if self._plan.refusal:
             raise CheckpointError(self._plan.refusal)
         if step is None:
             return live
-        value = value[step] if step else value
-        if is_stateful(live):
-            self.per_rank_objects.append((live, value))
+        value = self._with_live_objects(node.key, live, value[step] if step else value)
+        if value is live:
             return live
         inside = Tree({"": Opaque(live)}, STATE, ambiguous=())
         try:
@@ -192,24 +192,42 @@ class _Merger:
         finally:
             inside.dismantle()
 
+    def _with_live_objects(self, key: str, live: Any, saved: Any) -> Any:
+        """The saved `per_rank` value, with the template's objects in the places of their states."""
+        if is_stateful(live):
+            self.per_rank_objects.append((live, saved))
+            return live
+        states, changes = dict(entries_of(saved)), {}
+        for name, part in entries_of(live):
+            if any(map(is_stateful, reachable(part, is_collection))):
+                if name not in states:
+                    raise explain.missing_inside_error(key, str(name))
+                changes[name] = self._with_live_objects(f"{key}.{name}", part, states[name])
+        return with_changes(saved, changes)
+
     def _check_objects(self, node: Node, value: Any, names: dict[Node, Any]) -> None:
         """A live module or optimizer must be neither dropped nor joined by a bare state dict."""
         holders = [child for child in node.children.values() if child.holds_objects]
         is_longer = isinstance(value, SEQUENCES) and len(value) > len(node.children)
         if holders and (is_longer or not all(child in names for child in holders)):
             raise CheckpointError(
-                f"The template has {count(len(node.children), 'place')} under {show(node.key)}, "
-                f"with objects to load in place, and the checkpoint has {len(names)} of those "
-                f"among {len(list(entries_of(value)))}."
+                f"{show(node.key)} holds objects that are loaded in place, so it must have the "
+                f"saved entries. The template has {len(node.children)}, and the checkpoint "
+                f"{len(list(entries_of(value)))}, with {len(names)} in common."
             )
 
     def _filled_tensor(self, node: Node, value: Any) -> Any:
         """The template's tensor with the saved values, or else the saved tensor."""
         tensor = node.value
-        if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
+        if not isinstance(value, torch.Tensor):
+            return value
+        may_replace = node.takes_anything or self._may_replace_tensors
+        is_cast = not may_replace or any(isinstance(n.owner, torch.nn.Module) for n in node.above())
+        if is_cast and is_dense(value) and overflows(value, tensor.dtype):
+            self._loaded.overflowed[node.key] = None
+        if torch.nn.parameter.is_lazy(tensor):
             return value
         shapes = whole_shape(value), whole_shape(tensor)
-        may_replace = node.takes_anything or self._may_replace_tensors
         if may_replace and (shapes[0], value.dtype) != (shapes[1], tensor.dtype):
             return value
         if shapes[0] != shapes[1]:

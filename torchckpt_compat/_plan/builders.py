@@ -65,11 +65,12 @@ class InsideItem:
 
 @dataclass
 class NoState:
-    """The state of a parameter that had no gradient yet, once it is known that it was saved."""
+    """An empty state for a parameter that had no gradient yet, if the saved optimizer had it."""
 
     key: str
     name: Any
     lists: list[str]  # The entries with the saved optimizer's parameters.
+    required: bool
 
     def build(self, loaded: Loaded) -> Any:
         lists = tuple(self.lists)
@@ -78,9 +79,11 @@ class NoState:
             groups = [g.get("params") for own in values for g in own or () if isinstance(g, dict)]
             names = (name for own in groups or values for name in own or ())
             loaded.parameters[lists] = set(map(str, names))
-        if str(self.name) not in loaded.parameters[lists]:
+        if str(self.name) in loaded.parameters[lists]:
+            return {}
+        if self.required:
             raise missing_parameter_error(self.key)
-        return {}
+        return ABSENT
 
 
 @dataclass

@@ -44,6 +44,11 @@ class Edits:
         leaves = {key: node.value for key, node in template.leaves.items()}
         return cls(template, (leaves, {}), (leaves, {}))
 
+    def leave_out(self, container: Node) -> None:
+        """Takes a container out of the load, so that it stays as it is."""
+        self.taken.update(container.children.values())
+        self.touched.update((container, *container.above()))
+
     def key_of(self, node: Node) -> str:
         """The key under which the node is looked for in the checkpoint."""
         return self.renamed.get(node, node.key)

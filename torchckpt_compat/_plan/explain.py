@@ -20,6 +20,14 @@ from .ties import saved_twins
 _LISTED = 20
 _RANK_NUMBER = re.compile(r"(?:(?<=rank)|(?<=rank[_.-]))\d+")
 _COMPARED = 200  # Saved keys that are compared letter by letter with a missing one.
+_PARTIAL = (
+    "allow a partial load: DefaultLoadPlanner(allow_partial_load=True) for dcp.load, or "
+    "strict=False for load_state_dict_from_disk"
+)
+UNFREEZE = (
+    "If that layer is frozen just now, unfreeze it before get_state_dict, and freeze it again "
+    "after set_state_dict."
+)
 _WRAPPERS = {
     "module": "DDP",
     "_orig_mod": "torch.compile",
@@ -48,8 +56,8 @@ def missing_inside_error(holder: str, rest: str) -> Exception:
 
 
 def missing_parameter_error(key: str) -> Exception:
-    line = "The saved optimizer did not have this parameter. That showed only once its groups were "
-    return _missing(key, [line + "read, so other parts of the template are already loaded."])
+    line = "The saved optimizer has no parameter of this name. That showed only once its groups "
+    return _missing(key, [line + "were read, so other parts of the template are already loaded."])
 
 
 def _missing(key: str, lines: list[str]) -> Exception:
@@ -88,21 +96,37 @@ def unread_tensors_message(tensors: Sequence[str], moments: Sequence[str]) -> st
     if tensors:
         sentences.append(
             f"The checkpoint has {count(len(tensors), 'tensor')} that no rank reads, beside others "
-            f"that are read: {listing(tensors)}. Perhaps the model lost a layer, or the job a rank."
+            f"that are read: {listing(tensors)}. The model may have had more layers, or the job "
+            "more ranks."
         )
     if moments:
         sentences.append(
             f"The optimizer state {listing(moments)} is not restored, because the template has no "
-            "place for it. If that layer is frozen just now, unfreeze it before get_state_dict and "
-            "freeze it again after the load."
+            f"place for it. {UNFREEZE} An optimizer that has stepped or loaded before may also "
+            "lack that place, so load into a new one."
         )
-    return " ".join([*sentences, "If this is meant, allow a partial load."])
+    return " ".join([*sentences, f"If this is meant, {_PARTIAL}."])
 
 
 def overflow_message(keys: Sequence[str]) -> str:
     return (
         f"The template's dtype cannot hold the saved values of {listing(keys)}, so some of them "
         "overflowed, wrapped or lost their fraction. Give the template the saved dtype."
+    )
+
+
+def rounded_moments_message(keys: Sequence[str]) -> str:
+    return (
+        f"The optimizer state {listing(keys)} is cast to a narrower dtype, which rounds it. To "
+        "continue exactly, give the parameters the dtype that they were saved with."
+    )
+
+
+def unsharded_moments_message(keys: Sequence[str]) -> str:
+    return (
+        f"The optimizer has sharded parameters, and no sharded state to load {listing(keys)} "
+        "into. Take the template from torch.distributed.checkpoint.state_dict.get_state_dict on "
+        "a new optimizer, which creates those tensors."
     )
 
 
@@ -113,9 +137,19 @@ def resized_message(keys: Sequence[str]) -> str:
     )
 
 
-def kept_message(missing: Sequence[str], mismatched: Sequence[str]) -> str:
+def untied_message(keys: Sequence[str]) -> str:
+    return (
+        f"The template ties {listing(keys)} together, and the checkpoint has different values for "
+        "them, so only one is loaded. Untie them, or take the other out of the template."
+    )
+
+
+def kept_message(
+    missing: Sequence[str], mismatched: Sequence[str], optimizers: Sequence[str]
+) -> str:
     reasons = [f"{listing(missing, _LISTED)} (not in the checkpoint)"] * bool(missing)
     reasons += [f"{listing(mismatched, _LISTED)} (saved with another shape)"] * bool(mismatched)
+    reasons += [f"{listing(optimizers)} (saved for other parameters)"] * bool(optimizers)
     return f"With strict=False, these keep their live values: {'; '.join(reasons)}."
 
 
@@ -165,8 +199,8 @@ def _causes(key: str, saved: Manifest, template: Tree) -> Iterator[str]:
             "Save such state with torchckpt_compat.opaque()."
         )
     yield (
-        "The key is probably new or renamed. If it may keep its value, allow a partial load. "
-        "load_state_dict_from_disk does that with strict=False, and maps old keys with rename=."
+        f"The key is probably new or renamed. If it may keep its value, {_PARTIAL}. "
+        "load_state_dict_from_disk also maps old keys with rename=."
     )
 
 

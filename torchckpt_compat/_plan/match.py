@@ -120,8 +120,9 @@ class Matcher:
         self._visit_children(node, holder)
 
     def _visit_children(self, node: Node, holder: str | None) -> None:
-        is_module = isinstance(node.owner, torch.nn.Module) and not self._rules.partial
-        decides = is_module and modules.decides_for_itself(node, self._template, self._manifest)
+        decides = isinstance(node.owner, torch.nn.Module) and modules.decides_for_itself(
+            node, self._template, self._manifest, self._rules.partial
+        )
         if decides and self._restore_whole(node.key, node, takes_anything=True):
             return
         settled = self._visit_optimizer(node) if self._rules.optimizers else set()
@@ -154,7 +155,8 @@ class Matcher:
             self._stage(key, None)
         for own in state.children.values():
             if own in stateless:
-                self._write(own, builders.NoState(own.key, own.name, lists), "optimizer")
+                builder = builders.NoState(own.key, own.name, lists, not self._rules.partial)
+                self._write(own, builder, "optimizer")
             else:
                 self._visit(own)
         return {state}

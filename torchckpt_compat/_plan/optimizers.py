@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from .._errors import CheckpointError
 from .._formats.manifest import Manifest
-from .._text import listing, show
 from .._torch.casts import is_narrowing
 from .._torch.modules import casts_state_to_parameters, parameters_of
 from .._torch.tensors import is_dense, is_sharded, local_tensor
-from .._tree.tree import Kind, Node, Path, Tree, below
-from .ties import identity
+from .._tree.tree import Kind, Node, Path, below
+from . import explain
 
+_is_refusing = ContextVar("is_refusing", default=False)
 FLAT_GROUPS, FLAT_STATE = "param_groups.", "state."  # With `flatten_optimizer_state_dict=True`.
 
 
@@ -86,84 +88,58 @@ def saved_optimizers(manifest: Manifest) -> dict[Path, list[str]]:
     return tops
 
 
-def live_optimizers(template: Tree) -> list[Node]:
-    nodes = (template.root, *template.containers.values())
-    return [n for n in nodes if isinstance(n.owner, torch.optim.Optimizer) and is_nested(n)]
+@contextlib.contextmanager
+def refusing_unsharded_moments() -> Iterator[None]:
+    """For the one-call load, whose plan cannot see an optimizer inside another object."""
+    token = _is_refusing.set(True)
+    try:
+        yield
+    finally:
+        _is_refusing.reset(token)
 
 
-def refuse_whole_moments(node: Node, fresh: set[str], manifest: Manifest) -> None:
-    """A plain tensor beside a sharded parameter would load, and fail at the next step."""
-    for number, parameter in enumerate(parameters_of(node.owner)):
-        saved = (
-            manifest.find((*node.saved_path, "state", str(number)))
-            if is_sharded(parameter)
-            else None
-        )
-        if keys := [
-            k for k in (saved.keys() if saved else ()) if k in fresh and manifest.entries[k].shape
-        ]:
-            raise CheckpointError(
-                f"The optimizer has sharded parameters, and no state yet to load {listing(keys)} "
-                "into. Take the template from torch.distributed.checkpoint.state_dict."
-                "get_state_dict, which creates the sharded tensors, or take one step first."
-            )
-
-
-def refuse_reordered(node: Node, template: Tree, manifest: Manifest) -> None:
-    """An optimizer knows its parameters by position, and the checkpoint does not say which.
-
-    So if it follows the order of a model whose saved order is another, the moments would move.
-    """
-    groups = [group["params"] for group in node.owner.param_groups]
-    saved_state = manifest.find((*node.saved_path, "state")) if manifest.has_structure else None
-    if saved_state is None or not any(saved_state.keys()):
-        return
-    for module in template.containers.values():
-        saved = (
-            manifest.find(module.saved_path) if isinstance(module.owner, torch.nn.Module) else None
-        )
-        order = [step for step in saved.steps() if step in module.children] if saved else []
-        if order == list(filter(set(order).__contains__, module.children)):
-            continue
-        now, then = _positions(module, list(module.children)), _positions(module, order)
-        for parameters in (*groups, parameters_of(node.owner)):
-            own = [key for key in map(identity, parameters) if key in then]
-            if own == sorted(own, key=now.__getitem__) != sorted(own, key=then.__getitem__):
-                raise CheckpointError(
-                    f"The modules of {show(module.key)} were saved in another order, and "
-                    f"{show(node.key)} knows its parameters only by position, so its moments could "
-                    "go to the wrong ones. Build the model in the saved order, or build the "
-                    "optimizer in that order and load it in a call of its own."
-                )
+def check_sharding(optimizer: Any, state_dict: Any) -> None:
+    """A plain moment beside a sharded parameter would load, and fail at the next step."""
+    if _is_refusing.get() and type(optimizer).__module__.startswith("torch.optim."):
+        unsharded = [
+            key
+            for key, value, parameter in _state_tensors(optimizer, state_dict)
+            if value.dim() and is_sharded(parameter) and not is_sharded(value)
+        ]
+        if unsharded:
+            raise CheckpointError(explain.unsharded_moments_message(unsharded))
 
 
 def rounded_state(optimizer: Any, state_dict: Any) -> list[str]:
     """The state whose values `Optimizer.load_state_dict` is about to change by a cast."""
+    if not casts_state_to_parameters(optimizer):
+        return []
+    return [
+        key
+        for key, value, parameter in _state_tensors(optimizer, state_dict)
+        if parameter.is_floating_point() and _is_rounded(value, parameter.dtype)
+    ]
+
+
+def _state_tensors(optimizer: Any, state_dict: Any) -> list[tuple[str, Any, Any]]:
+    """Each tensor of a state dict but the step count, between its key and its parameter."""
     try:
         ids = [id_ for group in state_dict["param_groups"] for id_ in group["params"]]
         pairs = [(id_, state_dict["state"].get(id_)) for id_ in ids]
     except (KeyError, TypeError, AttributeError):
         return []  # Torch has its own error for that.
-    if not casts_state_to_parameters(optimizer):
-        return []
     return [
-        f"state.{id_}.{name}"
+        (f"state.{id_}.{name}", value, parameter)
         for (id_, state), parameter in zip(pairs, parameters_of(optimizer))
         for name, value in (state.items() if isinstance(state, Mapping) else ())
-        if name != "step" and parameter.is_floating_point() and _is_rounded(value, parameter.dtype)
+        if name != "step" and isinstance(value, torch.Tensor)
     ]
 
 
 def _is_rounded(value: Any, dtype: Any) -> bool:
-    if not isinstance(value, torch.Tensor) or not is_narrowing(value.dtype, dtype):
+    if not is_narrowing(value.dtype, dtype):
         return False
     value = local_tensor(value).detach()
     return is_dense(value) and bool(
         ((value.to(dtype).to(value.dtype) != value) & (value == value)).any()
     )
-
-
-def _positions(module: Node, steps: list[str]) -> dict[Any, int]:
-    """Where each tensor first appears among the steps."""
-    tensors = [module.children[step].value for step in steps]
-    return {identity(tensor): at for at, tensor in reversed(list(enumerate(tensors)))}

@@ -11,7 +11,7 @@ from .._tree.tree import Node
 from .plan import LoadPlan
 
 
-def own_step(plan: LoadPlan, node: Node, saved_keys: Sequence[Any]) -> str | None:
+def saved_key_for_this_rank(plan: LoadPlan, node: Node, saved_keys: Sequence[Any]) -> str | None:
     """The key of this rank's value among the saved ones, or "" if there is just one value.
 
     None means that there is none, and the plan then says whether that stops the load.
@@ -27,7 +27,7 @@ def own_step(plan: LoadPlan, node: Node, saved_keys: Sequence[Any]) -> str | Non
         plan.resized.append(node.key)
         return None
     saved = f"for each of {count(min(sizes), 'rank')}" if sizes else "once, without per_rank()"
-    saved = "on other ranks only" if sizes == {rank.world_size} else saved
+    saved = "only by other ranks" if sizes == {rank.world_size} else saved
     plan.refusal = (
         f"{show(node.key)} was saved {saved}, and this is rank {rank.number} of {rank.world_size}. "
         'To keep the live value in that case, use per_rank(value, on_resize="keep").'

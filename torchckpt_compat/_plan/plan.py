@@ -72,6 +72,8 @@ class LoadPlan:
     narrowed: list[str] = field(default_factory=list)  # Read into a dtype that holds less.
     tied: dict[str, str] = field(default_factory=dict)  # Not saved, but tied to a key that is.
     resized: list[str] = field(default_factory=list)  # `per_rank` values that stay as they are.
+    # With `partial`, the live optimizers that stay as they are, because their parameters changed.
+    kept_optimizers: list[str] = field(default_factory=list)
     has_unread_tensors: bool = False
     with_unread: list[Path] = field(default_factory=list)  # Dicts that may leave keys unread.
     # Keys that the dicts in a list get from the checkpoint, each with a saved key at or below it.

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from .._errors import CheckpointError, UnreadKeysWarning, UnreadTensorsWarning, warn
 from .._formats.manifest import Manifest
+from .._portable.keys import versions_of
 from .._text import count, listing, show
-from .._tree.per_rank import RANK_KEY
+from .._tree.per_rank import RANK_KEY, Rank
 from . import drift, explain
 from .optimizers import saved_optimizers
 from .plan import LoadPlan, Subtree
 
+_NUMBER = re.compile(r"[0-9]{1,9}")
 Note = dict[str, Any]  # Builtins only: it is pickled between ranks.
 
 
@@ -22,11 +25,12 @@ def note(plan: LoadPlan) -> Note | None:
     has_unread = plan.with_unread or plan.has_unread_tensors
     if not subtrees and not has_unread:
         return None
+    root = plan.template.root
     return {
         "subtrees": subtrees,
         "with_unread": plan.with_unread,
         "taken": [node.key for node in plan.taken] if has_unread else [],
-        "is_one_object": plan.template.root.owner is not None,
+        "is_one_object": root.owner is not None or versions_of(root.value) is not None,
         "partial": plan.rules.partial,
     }
 
@@ -36,8 +40,12 @@ def settle(
     notes: Sequence[Note | None],
     manifest: Manifest,
     ignore_drift: bool,
+    alone_as: Rank | None = None,
 ) -> list[set[str]]:
-    """Given the keys that each rank plans to read, returns those that it must leave to others."""
+    """Given the keys that each rank plans to read, returns those that it must leave to others.
+
+    `alone_as` is for a rank that loads a file without the others of its job.
+    """
     subtrees = [[Subtree(**fields) for fields in own["subtrees"]] if own else [] for own in notes]
     named: set[str] = set()  # The keys that some rank's template names.
     for keys, own_subtrees in zip(reads, subtrees):
@@ -49,9 +57,11 @@ def settle(
         for subtree in own_subtrees:
             own_dropped.update(_left_out(subtree, named, manifest, bool(own and own["partial"])))
             read.update(subtree.extras)
+    if alone_as and alone_as.world_size > 1 and any(notes):
+        read.update(_keys_of_other_ranks(read, manifest, alone_as))
     paths = dict.fromkeys(path for own in filter(None, notes) for path in own["with_unread"])
     _warn_about_unread(paths, read, manifest, ignore_drift)
-    if not any(own["partial"] for own in filter(None, notes)):
+    if any(notes) and not any(own["partial"] for own in filter(None, notes)):
         is_one_object = any(own["is_one_object"] for own in filter(None, notes))
         _warn_about_unread_tensors(read, manifest, is_one_object)
     return dropped
@@ -68,6 +78,20 @@ def refusal_on_one_rank(plan: LoadPlan) -> str | None:
         except RuntimeError as error:
             return str(error)
     return None
+
+
+def _keys_of_other_ranks(read: set[str], manifest: Manifest, rank: Rank) -> Iterator[str]:
+    """The keys that have another rank's number where the keys that are read have this one's."""
+
+    def patterns(key: str) -> list[tuple[tuple[str, str], int]]:
+        return [((key[: n.start()], key[n.end() :]), int(n[0])) for n in _NUMBER.finditer(key)]
+
+    numbers: dict[tuple[str, str], set[int]] = {}
+    for pattern, number in (found for key in read for found in patterns(key)):
+        numbers.setdefault(pattern, set()).add(number)
+    for key in manifest.entries.keys() - read:
+        if any(n < rank.world_size and numbers.get(p) == {rank.number} for p, n in patterns(key)):
+            yield key
 
 
 def _left_out(subtree: Subtree, named: set[str], manifest: Manifest, partial: bool) -> set[str]:
@@ -125,13 +149,14 @@ def _warn_about_unread_tensors(read: set[str], manifest: Manifest, is_one_object
     if not tensors:
         return
     paths = [manifest.path(key) for key in read if key in manifest.entries]
-    begun = {path[:depth] for path in paths for depth in range(not is_one_object, len(path))}
+    top_level = 0 if is_one_object else 1
+    partly_read = {path[:depth] for path in paths for depth in range(top_level, len(path))}
     unread: list[str] = []
     moments: list[str] = []
     optimizers = {key: top for top, keys in saved_optimizers(manifest).items() for key in keys}
     for key in tensors:
-        top = optimizers.get(key, manifest.path(key)[: not is_one_object])
-        if top in begun and 0 not in manifest.entries[key].shape and not RANK_KEY.search(key):
+        top = optimizers.get(key, manifest.path(key)[:top_level])
+        if top in partly_read and 0 not in manifest.entries[key].shape and not RANK_KEY.search(key):
             (moments if key in optimizers else unread).append(key)
     if unread or moments:
         warn(explain.unread_tensors_message(unread, moments), UnreadTensorsWarning)

@@ -10,7 +10,7 @@ from .._formats.manifest import Container, Entry, Manifest, SavedNode
 from .._text import listing, show
 from .._tree.containers import substitute
 from .._tree.tree import Path, Tree, flat
-from .optimizers import FLAT_GROUPS, FLAT_STATE, saved_optimizers
+from .rename_optimizers import follow
 
 Rename = Union[Mapping[str, str], Callable[[str], Union[str, None]]]
 
@@ -56,19 +56,22 @@ def renamed(manifest: Manifest, changes: Mapping[str, str], template: Tree | Non
     if not changes:
         return manifest
     paths = {key: _new_path(manifest.path(key), new) for key, new in changes.items()}
-    followers, lists = _following_optimizers(manifest, paths, template)
-    paths = followers | paths
+    followers, lists = follow(manifest, paths, template)
+    paths |= followers
     entries: dict[str, Entry] = {}
     for key, old in manifest.entries.items():
         entry = copy.copy(old)
         entry.path = paths.get(key) or manifest.path(key)
         entry.key = flat(entry.path) if key in paths else key
-        entry.renames = lists.get(key, old.renames)
+        entry.parameter_names = lists.get(key, old.parameter_names)
         if not entry.key or entries.setdefault(entry.key, entry) is not entry:
             other = entries[entry.key].source if entry.key else "the top"
             raise ValueError(
                 f"The rename would make {show(other)} and {show(key)} one key, {show(entry.key)}."
             )
+    above = {entry.path[:end] for entry in entries.values() for end in range(len(entry.path))}
+    if taken := [flat(path) for path in paths.values() if path in above]:
+        raise ValueError(f"The rename would put a value at {listing(taken)}, where a container is.")
     moves = {key: entry.path for key, entry in zip(manifest.entries, entries.values())}
     containers: dict[Path, Container] | None = {} if manifest.has_structure else None
     if containers is not None:
@@ -78,9 +81,9 @@ def renamed(manifest: Manifest, changes: Mapping[str, str], template: Tree | Non
     )
 
 
-def with_new_names(entry: Entry, value: Any) -> Any:
+def with_new_parameter_names(entry: Entry, value: Any) -> Any:
     """A value that was read, with the parameter names in it following the rename."""
-    names = entry.renames
+    names = entry.parameter_names
     if not names:
         return value
     return substitute(
@@ -89,12 +92,19 @@ def with_new_names(entry: Entry, value: Any) -> Any:
 
 
 def _new_path(old: Path, key: str) -> Path:
-    """Cuts the new key into steps as the old one was cut, as far as that is possible."""
+    """Cuts the new key into steps at the old path's cuts, as far as that is possible.
+
+    >>> _new_path(("model", "a.weight"), "model.inner.a.weight")
+    ('model', 'inner.a.weight')
+    """
     tail: list[str | int] = []
     head, parts = list(old), key.split(".")
     while len(head) > 1 and parts[-len(own := str(head[-1]).split(".")) :] == own:
         tail.insert(0, head.pop())
         del parts[-len(own) :]
+    added = ".".join(parts).removeprefix(f"{flat(tuple(head))}.")
+    if tail and type(tail[0]) is str and added != ".".join(parts):
+        return (*head, f"{added}.{tail[0]}", *tail[1:])
     steps: list[str | int] = []
     for number, step in enumerate(head):
         size = len(parts) if number == len(head) - 1 else str(step).count(".") + 1
@@ -107,7 +117,7 @@ def _new_path(old: Path, key: str) -> Path:
 def _move_containers(
     node: SavedNode, old: Path, moves: Mapping[str, Path], into: dict[Path, Container]
 ) -> list[Path]:
-    """Records the containers at their new paths, and returns the node's.
+    """Records the containers at their new paths, and returns where this node went.
 
     `old` is the path for a node that has no entry below it.
     """
@@ -127,13 +137,15 @@ def _move_containers(
         paths = moved.get(step) or _move_containers(child, (*home, name), moves, into)
         for path in filter(None, paths):
             own[path[:-1]] = None
-            _note(into, node, path, step)
+            _add_to_parent(into, node, path, step)
     if not children and node.container:
         into[old] = node.container
     return list(own) or [old]
 
 
-def _note(into: dict[Path, Container], parent: SavedNode, path: Path, old_step: str) -> None:
+def _add_to_parent(
+    into: dict[Path, Container], parent: SavedNode, path: Path, old_step: str
+) -> None:
     example, names, _ = parent.container or Container({}, {})
     known = into.get(path[:-1])
     if type(path[-1]) is int:
@@ -145,73 +157,3 @@ def _note(into: dict[Path, Container], parent: SavedNode, path: Path, old_step: 
     name = (names or {}).get(old_step, old_step) if path[-1] == old_step else path[-1]
     assert known.names is not None
     known.names.setdefault(str(path[-1]), name)
-
-
-def _following_optimizers(
-    manifest: Manifest, paths: Mapping[str, Path], template: Tree | None
-) -> tuple[dict[str, Path], dict[str, Mapping[str, str]]]:
-    """The new paths of optimizer state, and the names to replace in each list of parameters."""
-    tensors = [key for key in manifest.entries if manifest.is_tensor(key)]
-    names = {
-        old: new
-        for key in tensors
-        if key in paths
-        for old, new in zip(_endings(manifest.path(key)), _endings(paths[key]))
-        if old != new
-    }
-    # Another model in the checkpoint may have the same names, and an optimizer of its own.
-    unchanged = {
-        name for key in tensors if key not in paths for name in _endings(manifest.path(key))
-    }
-    followers: dict[str, Path] = {}
-    lists: dict[str, Mapping[str, str]] = {}
-    for top, keys in saved_optimizers(manifest).items():
-        known = _names_in(template.node(flat(top)) if top else template.root) if template else set()
-        own = {
-            old: new
-            for old, new in names.items()
-            if (new in known and old not in known) or (not known and old not in unchanged)
-        }
-        for key in keys if own else ():
-            path = manifest.path(key)
-            first, *rest = path[len(top) :]
-            if first == "param_groups":
-                lists[key] = own
-            elif first == "state" and rest and rest[0] in own:
-                followers[key] = (*top, first, own[str(rest[0])], *rest[1:])
-            elif (name := _flat_parameter(str(first), own)) is not None:
-                followers[key] = (*top, str(first).replace(f".{name}.", f".{own[name]}.", 1), *rest)
-    return followers, lists
-
-
-def _endings(path: Path) -> list[str]:
-    """The names that an optimizer may know a tensor by: its path within any container above it."""
-    return [flat(path[start:]) for start in reversed(range(len(path)))]
-
-
-def _names_in(optimizer: object) -> set[str]:
-    """The parameter names that an optimizer of the template has."""
-    state = getattr(optimizer, "value", None)
-    if not isinstance(state, Mapping):
-        return set()
-    names = {
-        k[len(FLAT_GROUPS) :].rpartition(".")[0]
-        for k in map(str, state)
-        if k.startswith(FLAT_GROUPS)
-    }
-    groups = state.get("param_groups")
-    for group in groups if isinstance(groups, list) else ():
-        listed = (
-            [*group.get("params", ()), *group.get("param_names", ())]
-            if isinstance(group, Mapping)
-            else []
-        )
-        names.update(name for name in listed if isinstance(name, str))
-    return names
-
-
-def _flat_parameter(step: str, names: Collection[str]) -> str | None:
-    name = step.partition(".")[2] if step.startswith((FLAT_GROUPS, FLAT_STATE)) else ""
-    while name and name not in names:
-        name = name.rpartition(".")[0]
-    return name or None

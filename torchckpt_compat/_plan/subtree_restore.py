@@ -43,7 +43,7 @@ class SubtreeRestore(Rebuilder):
         if saved.key is not None:  # One item, which `apply` looks into.
             return self._stage(saved.key, None)
         plan = self._plan
-        step = per_rank.own_step(plan, guide, list(saved.children))
+        step = per_rank.saved_key_for_this_rank(plan, guide, list(saved.children))
         if step is None:
             return builders.Fixed(guide.value)
         own = saved.children[step] if step else saved

@@ -19,7 +19,7 @@ from .._tree.containers import ABSENT
 from . import explain
 from .builders import Loaded
 from .rebuild import Rebuilder
-from .rename import Rename, new_keys, renamed, with_new_names
+from .rename import Rename, new_keys, renamed, with_new_parameter_names
 
 
 def load_whole(
@@ -50,7 +50,9 @@ def with_renamed_keys(state: Any, rename: Rename) -> Any:
     manifest = renamed(manifest, new_keys(manifest.entries, rename), None)
     builder = Rebuilder(trusted=True).builder(manifest.root, "")
     assert builder is not None  # It leaves nothing out.
-    values = {key: with_new_names(entry, entry.value) for key, entry in manifest.entries.items()}
+    values = {
+        key: with_new_parameter_names(entry, entry.value) for key, entry in manifest.entries.items()
+    }
     return builder.build(Loaded(values))
 
 

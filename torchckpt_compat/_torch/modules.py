@@ -7,27 +7,29 @@ from typing import Any
 import torch
 
 
+def has_torchs_load_method(value: Any) -> bool:
+    """Whether it is a module whose class does not override `load_state_dict`."""
+    return getattr(type(value), "load_state_dict", None) is torch.nn.Module.load_state_dict
+
+
 def has_own_loading_rules(module: Any, key: str) -> bool:
     """Whether the submodule that holds a state dict's key, or one above it, may rewrite the key.
 
-    Torch's own layers do that only for a count that their oldest checkpoints lack.
+    Torch's own layers do that only for `num_batches_tracked`, which old checkpoints lack.
     """
     *names, last = key.split(".")
     base = torch.nn.Module
-    if type(module).load_state_dict is not base.load_state_dict:
+    if not has_torchs_load_method(module):
         return True
     while module is not None:
         rule = type(module)._load_from_state_dict
-        is_torchs = rule.__module__.startswith("torch.nn.")
-        if rule is not base._load_from_state_dict and (
-            not is_torchs or last == "num_batches_tracked"
-        ):
+        leaves_it_alone = rule.__module__.startswith("torch.nn.") and last != "num_batches_tracked"
+        if rule is not base._load_from_state_dict and not leaves_it_alone:
             return True
         hooks = (getattr(own, "hook", own) for own in module._load_state_dict_pre_hooks.values())
         # The hooks of FSDP and of activation checkpointing only undo their own wrapping.
-        if any(
-            not str(getattr(h, "__module__", "")).startswith("torch.distributed") for h in hooks
-        ):
+        homes = (str(getattr(hook, "__module__", "")) for hook in hooks)
+        if not all(home.startswith("torch.distributed") for home in homes):
             return True
         module = getattr(module, names.pop(0), None) if names else None
         module = module if isinstance(module, base) else None

@@ -28,14 +28,13 @@ class Compactor:
         self._copies: dict[int, Any] = {}
         for views in by_storage.values():
             size = views[0].untyped_storage().nbytes()
-            if size < _WORTH_A_COPY or views[0].nbytes * 2 >= size or not all(map(_is_bare, views)):
+            is_filled = views[0].is_contiguous() and views[0].nbytes * 2 >= size
+            if size < _WORTH_A_COPY or is_filled or not all(map(_is_bare, views)):
                 continue
-            clusters = _overlapping(views)
+            clusters = [part for whole in _overlapping(views) for part in _apart_if_thin(whole)]
             needed = sum(map(_needed_bytes, clusters))
             if needed * 2 < size and size - needed >= _WORTH_A_COPY:
-                self._clusters.update(
-                    (view_of(v), cluster) for cluster in clusters for v in cluster
-                )
+                self._clusters |= {view_of(view): own for own in clusters for view in own}
 
     def __bool__(self) -> bool:
         return bool(self._clusters)
@@ -90,7 +89,8 @@ def compacted(state: Any) -> Any:
 
 def view_of(tensor: Any) -> View:
     """Equal for two tensors exactly when they are tied."""
-    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return storage_id(tensor), *layout, tensor.is_conj(), tensor.is_neg()
 
 
 def _has_plain_storage(tensor: Any) -> bool:
@@ -116,6 +116,13 @@ def _overlapping(views: list[Any]) -> list[list[Any]]:
         clusters[-1].append(view)
         end = max(end, own_end)
     return clusters
+
+
+def _apart_if_thin(cluster: list[Any]) -> list[list[Any]]:
+    """Views such as two columns span nearly their whole storage, and use little of it."""
+    start, end = _bytes_of(cluster)
+    is_thin = 2 * sum(view.nbytes for view in cluster) < end - start
+    return [[view] for view in cluster] if is_thin else [cluster]
 
 
 def _bytes_of(cluster: list[Any]) -> tuple[int, int]:

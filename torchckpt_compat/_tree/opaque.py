@@ -36,7 +36,7 @@ class Opaque(Mark):
         if holds_sharded(self.value):
             raise ValueError(
                 "opaque() holds a DTensor or ShardedTensor, of which one item would keep a single "
-                "rank's shard. Move the sharded tensor out of the opaque value."
+                "rank's shard. Move the sharded tensor out of the opaque or per_rank value."
             )
         return self.value
 

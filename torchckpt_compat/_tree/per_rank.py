@@ -9,7 +9,7 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from .containers import Mark
+from .containers import Mark, substitute
 from .opaque import Opaque
 
 RANK_KEY = re.compile(r"rank_(\d{1,9})_of_(\d{1,9})")
@@ -41,13 +41,23 @@ class PerRank(Mark):
         if distributed and distributed.is_available() and distributed.is_initialized():
             raise TypeError(
                 "per_rank() works in the dicts and lists of dcp.save, async_save and "
-                "save_state_dict_to_disk, with the patches on. This save would lose values."
+                "save_state_dict_to_disk, with the patches on. Anywhere else it would keep only "
+                "one rank's value. Take it out of other objects, or use one of those calls."
             )
         return Opaque(self.state()).__reduce_ex__(protocol)
 
     def state(self) -> Any:
-        """The value to save."""
-        return self.value.state_dict() if is_stateful(self.value) else self.value
+        """The value to save, with each object's state in the object's place."""
+        return substitute(self.value, _plain)
+
+
+def _plain(part: Any) -> Any:
+    while isinstance(part, Mark) or is_stateful(part):
+        inner = part.value if isinstance(part, Mark) else part.state_dict()
+        if inner is part:
+            break
+        part = inner
+    return part
 
 
 def per_rank(value: Any, on_resize: str = "error") -> Any:

@@ -68,7 +68,7 @@ class StateDicts:
             if any(placement.is_partial() for placement in getattr(part, "placements", ())):
                 raise ValueError("A DTensor holds partial sums. Redistribute it before saving.")
             self.has_sharded = True
-        elif not isinstance(part, (Mapping, list, torch.Tensor)) and holds_sharded(part):
+        elif not isinstance(part, (Mapping, list, torch.Tensor, PerRank)) and holds_sharded(part):
             if not isinstance(part, SEQUENCES):
                 raise TypeError(
                     f"A {type(part).__name__} holds a DTensor or ShardedTensor, where DCP would "
