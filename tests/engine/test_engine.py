@@ -46,7 +46,8 @@ def proxies_in_torch():
     modules = [module for name, module in sys.modules.copy().items() if name.startswith("torch")]
     modules = [module for module in modules if not module.__name__.startswith("torchckpt")]
     # A module that is imported while the patches are on may keep an alias, which does nothing.
-    modules = [module for module in modules if not module.__name__.endswith(".format_utils")]
+    with_aliases = (".format_utils", ".fsspec_filesystem", ".distributed._serialization")
+    modules = [module for module in modules if not module.__name__.endswith(with_aliases)]
     values = [value for module in modules for value in vars(module).values()]
     values += [
         part for kind in values if type(kind) in (type, ABCMeta) for part in vars(kind).values()

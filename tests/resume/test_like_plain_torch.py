@@ -20,7 +20,7 @@ from torchckpt_compat import save_state_dict_to_disk as store
 from torchckpt_compat._cli import main
 from torchckpt_compat._pickling import moved
 
-from helpers import our_warnings
+from helpers import TORCH, our_warnings
 from scenarios import load, same, same_values, save
 
 both_formats = pytest.mark.parametrize("form", ["pt", "dcp"])
@@ -95,6 +95,8 @@ NUMBERS = {
 @pytest.mark.parametrize("protocol", [2, 5])
 @pytest.mark.parametrize("beside", [None, torch.eye(2).to_sparse()], ids=["alone", "beside sparse"])
 def test_numeric_numpy_is_rebuilt_as_data(tmp_path, monkeypatch, protocol, beside):
+    if beside is not None and TORCH < (2, 4):
+        pytest.skip("a sparse tensor needs torch's unpickler, which refuses a Counter")
     torch.save({**NUMBERS, "x": beside}, tmp_path / "x", pickle_protocol=protocol)
     module = sys.modules[np.zeros(1).__reduce__()[0].__module__]
     monkeypatch.setattr(module, "_reconstruct", None)

@@ -22,8 +22,7 @@ def state(step):
 
 
 def save_with(writer, value):
-    stock_save = dcp.save if TORCH >= (2, 2) else dcp.save_state_dict
-    stock_save(value, storage_writer=writer, no_dist=True)
+    dcp.save_state_dict(value, writer, no_dist=True)
 
 
 def test_a_writer_that_moves_to_a_subfolder_leaves_the_checkpoint_above(tmp_path):
