@@ -13,7 +13,7 @@ import torch
 from .._errors import CheckpointError
 from .._formats.checkpoint import Checkpoint, TrustLevel
 from .._formats.detect import open_checkpoint
-from .._formats.skeleton import stand_in_name, unbuilt_parts
+from .._formats.outlining import stand_in_name, unbuilt_parts
 from .._formats.torch_file import TorchFile
 from .._plan.whole import outline
 from .._text import count, show

@@ -29,10 +29,8 @@ def own_group() -> Any:
     # group would wait for its threads while holding the interpreter lock that they need.
     global _group
     if _group is None or _group[0]() is not dist.group.WORLD:
-        _group = (
-            weakref.ref(dist.group.WORLD),
-            dist.new_group(backend="gloo", timeout=longest_timeout()),
-        )
+        created = dist.new_group(backend="gloo", timeout=longest_timeout())
+        _group = weakref.ref(dist.group.WORLD), created
     return _group[1]
 
 

@@ -128,7 +128,7 @@ class _Checker:
         except CheckpointError as error:
             self._last = error if isinstance(error, DamageError) else None
         else:
-            archive.check_records()
+            archive.check_members()
             self._last = archive
         return io.BytesIO(data)
 

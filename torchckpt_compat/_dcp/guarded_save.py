@@ -193,10 +193,8 @@ class GuardedSave:
             if (checksum := vars(result).get(CHECKSUM)) is not None:
                 place = result.storage_data
                 self._checksums[place.relative_path][place.offset] = checksum
-        outer, _finishing.save = (
-            getattr(_finishing, "save", None),
-            self if self._has_torchs_prefixes else None,
-        )
+        outer = getattr(_finishing, "save", None)
+        _finishing.save = self if self._has_torchs_prefixes else None
         try:
             self._writer.finish(metadata=metadata, results=results)
         finally:

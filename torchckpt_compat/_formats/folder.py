@@ -133,10 +133,8 @@ class Folder(Checkpoint):
                 yield error.damage
 
     def other_files(self) -> list[Storage]:
-        folder, shards = (
-            self._metadata_file.parent,
-            {p.relative_path for p in self.shards.places.values()},
-        )
+        folder = self._metadata_file.parent
+        shards = {place.relative_path for place in self.shards.places.values()}
         names = sorted(set(folder.names()) - shards)
         return [folder / n for n in names if not is_part_of_folder(n) and not n.endswith(SUFFIX)]
 

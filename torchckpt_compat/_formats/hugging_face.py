@@ -17,9 +17,9 @@ from .._torch.chunks import tiles
 from .._transfer.reading import Progress
 from .._transfer.stored import Slice, SlicedTensor, StoredTensor
 from .checkpoint import TrustLevel
+from .outlining import unbuilt_parts
 from .safetensors_file import MAX_HEADER, SafetensorsFile
 from .single_file import SingleFile
-from .skeleton import unbuilt_parts
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 INDEX_SUFFIX = ".index.json"

@@ -39,8 +39,8 @@ def write_tensor(tensor: Any, writing: Writing) -> int:
 @functools.lru_cache(maxsize=4096)
 def _envelope(dtype: Any, shape: tuple[int, ...]) -> _Envelope:
     pickled = tensor_pickle(dtype, shape)
-    head, directory = _constant_records()
-    local, central = _small_record(b"archive/data.pkl", pickled, len(head))
+    head, directory = _constant_members()
+    local, central = _small_member(b"archive/data.pkl", pickled, len(head))
     head, directory = head + local, directory + central
 
     size, offset = dtype.itemsize * functools.reduce(int.__mul__, shape, 1), len(head)
@@ -56,19 +56,19 @@ def _envelope(dtype: Any, shape: tuple[int, ...]) -> _Envelope:
     start = len(head) + size + len(_DESCRIPTOR) + 4 + len(sizes)
     directory += CENTRAL + before[:2] + before
     rest = after + struct.pack("<H10xI", len(wide), offset) + _DATA + wide
-    end = _end_records(len(directory) + 4 + len(rest), start, is_large)
+    end = _ending(len(directory) + 4 + len(rest), start, is_large)
     return _Envelope(head, (_DESCRIPTOR, sizes + directory, rest + end), crc32(pickled))
 
 
 @functools.cache
-def _constant_records() -> tuple[bytes, bytes]:
-    first = _small_record(b"archive/version", b"3\n", 0)
-    second = _small_record(b"archive/byteorder", sys.byteorder.encode(), len(first[0]))
+def _constant_members() -> tuple[bytes, bytes]:
+    first = _small_member(b"archive/version", b"3\n", 0)
+    second = _small_member(b"archive/byteorder", sys.byteorder.encode(), len(first[0]))
     return first[0] + second[0], first[1] + second[1]
 
 
-def _small_record(name: bytes, data: bytes, offset: int) -> tuple[bytes, bytes]:
-    """The record with its header, and its entry in the directory."""
+def _small_member(name: bytes, data: bytes, offset: int) -> tuple[bytes, bytes]:
+    """The member with its header, and its entry in the directory."""
     before, after = _fields(name, 0, len(data), is_large=False)
     fields = before + crc32(data).to_bytes(4, "little") + after
     entry = CENTRAL + before[:2] + fields + struct.pack("<12xI", offset) + name
@@ -76,14 +76,14 @@ def _small_record(name: bytes, data: bytes, offset: int) -> tuple[bytes, bytes]:
 
 
 def _fields(name: bytes, flags: int, size: int, is_large: bool) -> tuple[bytes, bytes]:
-    """What a record's header and its directory entry share, before and after the checksum."""
+    """What a member's header and its directory entry share, before and after the checksum."""
     version = 45 if is_large else 20
     before = struct.pack("<HHHHH", version, flags, 0, 0, _DATE)
     return before, struct.pack("<IIH", size, size, len(name))
 
 
-def _end_records(length: int, start: int, is_large: bool) -> bytes:
-    """`length` and `start` are the directory's, which lists four records."""
+def _ending(length: int, start: int, is_large: bool) -> bytes:
+    """`length` and `start` are the directory's, which lists four members."""
     end = END + struct.pack("<4xHHII2x", 4, 4, length, TOO_LARGE if is_large else start)
     if not is_large:
         return end

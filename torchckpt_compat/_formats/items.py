@@ -139,10 +139,10 @@ def dense_tensor(
         and not is_quantized(dtype)
     ):
         has_order = "byteorder" in members
-        order = archive.record("byteorder").read(checked) if has_order else b"little"
-        is_usual = archive.record("data.pkl").read(checked) == tensor_pickle(dtype, shape)
+        order = archive.blob("byteorder").read(checked) if has_order else b"little"
+        is_usual = archive.blob("data.pkl").read(checked) == tensor_pickle(dtype, shape)
         if is_usual and order.decode("latin-1") == sys.byteorder:
-            stored = StoredTensor(archive.record("data/0"), dtype, shape, contiguous_strides(shape))
+            stored = StoredTensor(archive.blob("data/0"), dtype, shape, contiguous_strides(shape))
             if stored.blob.size == stored.nbytes:
                 return stored
     outline = ZipFile(archive, None, TrustLevel.PLAIN, checked).outline()

@@ -27,16 +27,16 @@ from .._tree.rules import STATE
 from .._tree.tree import Tree, flat
 from . import arrays
 from .checkpoint import NeedsTrustError, TrustLevel
-from .skeleton import (
+from .outlining import (
     A_FUNCTION,
     BYTES_BUILDERS,
-    Skeleton,
+    OutlineUnpickler,
     StoredStorage,
     UnusualTensor,
     stand_in_name,
     unbuilt_parts,
 )
-from .zip_archive import Record
+from .zip_archive import MemberBlob
 
 
 def unbuilt_by_key(outline: Any) -> dict[str, list[Any]]:
@@ -74,7 +74,7 @@ class Choice:
     """Which of a file's globals and storages the real unpickler gets to see."""
 
     def __init__(
-        self, skeleton: Skeleton, outline: Any, wanted: list[Any] | None, lazily: bool
+        self, unpickler: OutlineUnpickler, outline: Any, wanted: list[Any] | None, lazily: bool
     ) -> None:
         self._outline, everything = outline, list(reachable(outline))
         unbuilt = unbuilt_parts(outline)
@@ -85,18 +85,18 @@ class Choice:
         self._left_out = set(map(id, unbuilt)).difference(map(id, inside))
         self.stand_ins: dict[str, Any] = {
             name: found
-            for name, found in skeleton.globals.items()
+            for name, found in unpickler.globals.items()
             if stand_in_name(found) == name and name not in names and not name.endswith("Storage")
         }
         has_arrays = any(map(arrays.is_numpy, inside))
         # Arrays outside the wanted objects come from the outline, where they are data already.
-        for name in [name for name in skeleton.globals if name.startswith("numpy.")]:
+        for name in [name for name in unpickler.globals if name.startswith("numpy.")]:
             if has_arrays:
                 self.stand_ins.pop(name, None)
             elif name not in names:
                 self.stand_ins[name] = foreign(name)
         # Protocol 2 spells an array's bytes with globals that `weights_only=True` may refuse.
-        if not has_arrays and A_FUNCTION not in names and "numpy.dtype" in skeleton.globals:
+        if not has_arrays and A_FUNCTION not in names and "numpy.dtype" in unpickler.globals:
             self.stand_ins.update(BYTES_BUILDERS)
         # dill and cloudpickle store classes by value, and a stand-in for such a class has no list
         # of the globals that it needs. So nothing may be left out then.
@@ -136,20 +136,20 @@ class Choice:
 
 
 def unpickle(
-    records: Mapping[str, Record], trust: TrustLevel, checked: bool, choice: Choice | None
+    members: Mapping[str, MemberBlob], trust: TrustLevel, checked: bool, choice: Choice | None
 ) -> Any:
     """Runs torch's loader on a zip file. Without `choice`, it builds and reads everything."""
 
     def read_storage(name: str) -> Any:
         if choice is not None and name not in choice.storages:
             # Memory that is never touched costs nothing.
-            return torch.empty(records[name].size, dtype=torch.uint8, device="cpu")
+            return torch.empty(members[name].size, dtype=torch.uint8, device="cpu")
         with Reading(checked=checked) as reading:
-            return reading.bytes_of(records[name])
+            return reading.bytes_of(members[name])
 
     weights_only = trust is not TrustLevel.ANY or is_weights_only_forced()
     unpickler = _unpickler(weights_only, choice.stand_ins if choice else {})
-    source = Records(records.__contains__, lambda name: records[name].read(checked), read_storage)
+    source = Records(members.__contains__, lambda name: members[name].read(checked), read_storage)
     loaded = load_records(source, SimpleNamespace(Unpickler=unpickler), weights_only)
     return loaded if choice is None else choice.graft(loaded)
 

@@ -55,10 +55,8 @@ class Shards:
 
         `dtype` and `shape` are those that the metadata announces.
         """
-        kind, expected = (
-            (dtype, shape, place.length),
-            self.checksum(place) if reading.checked else None,
-        )
+        kind = dtype, shape, place.length
+        expected = self.checksum(place) if reading.checked else None
         if (frame := self._frames.get(kind)) is not None:
             file = self.file(place.relative_path, index.fqn, reading)
             if (stored := frame.tensor_at(file, place.offset, index.fqn, expected)) is not None:

@@ -23,10 +23,10 @@ from .._torch.serialization import allowed_globals, refuses_old_format, why_torc
 from .._transfer.reading import Progress, Reading
 from .._transfer.stored import Blob, StoredTensor
 from .._tree.reachable import TooComplexError, check_size, reachable
-from . import objects, skeleton
+from . import objects, outlining
 from .checkpoint import TrustLevel
 from .single_file import SingleFile, selected
-from .zip_archive import Record, ZipArchive
+from .zip_archive import MemberBlob, ZipArchive
 
 OLD_MAGIC = 0x1950A86A20F9469CFC6C
 
@@ -51,7 +51,7 @@ class TorchFile(SingleFile):
     _built: tuple[set[int], Any] | None = None  # The stand-ins that were built, and the state.
 
     @abstractmethod
-    def _read_skeleton(self) -> tuple[skeleton.Skeleton, Any]: ...
+    def _read_outline(self) -> tuple[outlining.OutlineUnpickler, Any]: ...
 
     @abstractmethod
     def _unpickle(self, wanted: list[Any] | None, lazily: bool) -> Any:
@@ -61,9 +61,9 @@ class TorchFile(SingleFile):
         """
 
     @cached_property
-    def unpickled(self) -> tuple[skeleton.Skeleton, Any]:
+    def unpickled(self) -> tuple[outlining.OutlineUnpickler, Any]:
         with parsing(self.path, self.key):
-            return self._read_skeleton()
+            return self._read_outline()
 
     @property
     def _takes_numpy(self) -> bool:
@@ -73,7 +73,7 @@ class TorchFile(SingleFile):
         """The keys of the objects that a load refuses unless it is told to trust the file."""
         allowed, named = allowed_globals(with_users=True), self.unpickled[0].globals
         names = {
-            key: filter(None, map(skeleton.stand_in_name, reachable(parts)))
+            key: filter(None, map(outlining.stand_in_name, reachable(parts)))
             for key, parts in self._stand_ins.items()
         }
         return [k for k, own in names.items() if any(n in named and n not in allowed for n in own)]
@@ -111,7 +111,7 @@ class TorchFile(SingleFile):
         self._built = None
 
     def _has_outline(self) -> bool:
-        """Torch may load a pickle that the skeleton cannot follow, unless the bytes are damaged."""
+        """Torch may load a pickle that has no outline, unless the bytes are damaged."""
         try:
             self.outline()
         except CheckpointError:
@@ -154,7 +154,7 @@ class ZipFile(TorchFile):
         super().__init__(archive.file, storage, trust, checked)
         self.archive, self.key, self.size = archive, archive.key, archive.size
         self.digest = archive.digest()
-        self._records = _Records(archive)
+        self._blobs = _Blobs(archive)
 
     def damage(self, checksums: bool, progress: Progress = lambda size: None) -> Iterator[Damage]:
         found: list[Damage] = []
@@ -163,7 +163,7 @@ class ZipFile(TorchFile):
         with Reading(checked=True, progress=progress, on_damage=found.append) as reading:
             for name in self.archive.members if checksums else ():
                 try:
-                    reading.add(self._records[name])
+                    reading.add(self._blobs[name])
                 except DamageError as error:
                     found.append(error.damage)
         self.unchecked = reading.unchecked
@@ -179,19 +179,19 @@ class ZipFile(TorchFile):
     def protocol(self) -> int | None:
         if "data.pkl" not in self.archive.members:
             return None
-        return scan.peek_protocol(FileSlice(*self._records["data.pkl"].locate(), 2))
+        return scan.peek_protocol(FileSlice(*self._blobs["data.pkl"].locate(), 2))
 
-    def _read_skeleton(self) -> tuple[skeleton.Skeleton, Any]:
-        records, has_order = self._records, "byteorder" in self.archive.members
-        order = records["byteorder"].read(self.checked) if has_order else b"little"
+    def _read_outline(self) -> tuple[outlining.OutlineUnpickler, Any]:
+        members, has_order = self._blobs, "byteorder" in self.archive.members
+        order = members["byteorder"].read(self.checked) if has_order else b"little"
 
         def blob(key: str, size: int) -> Blob:
-            if records[f"data/{key}"].size < size:
+            if members[f"data/{key}"].size < size:
                 raise ValueError(f"the record data/{key} is too short")
-            return records[f"data/{key}"]
+            return members[f"data/{key}"]
 
-        data = records["data.pkl"].read(self.checked)
-        unpickler = skeleton.Skeleton(
+        data = members["data.pkl"].read(self.checked)
+        unpickler = outlining.OutlineUnpickler(
             data, 0, blob, order == sys.byteorder.encode(), self._takes_numpy
         )
         return unpickler, unpickler.load()
@@ -200,14 +200,14 @@ class ZipFile(TorchFile):
         can_choose = (wanted is not None or lazily) and self._has_outline()
         choice = objects.Choice(*self.unpickled, wanted, lazily) if can_choose else None
         try:
-            return objects.unpickle(self._records, self.trust, self.checked, choice)
+            return objects.unpickle(self._blobs, self.trust, self.checked, choice)
         except DamageError:
             refuse(self.damage(self.checked))  # It takes the time to find the key.
             raise
 
 
-class _Records(dict[str, Record]):
-    """One object for each record, so that tensors which share a storage share its blob."""
+class _Blobs(dict[str, MemberBlob]):
+    """One object for each member, so that tensors which share a storage share its blob."""
 
     def __init__(self, archive: ZipArchive) -> None:
         self._archive = archive
@@ -215,8 +215,8 @@ class _Records(dict[str, Record]):
     def __contains__(self, name: object) -> bool:
         return name in self._archive.members
 
-    def __missing__(self, name: str) -> Record:
-        return self.setdefault(name, self._archive.record(name))
+    def __missing__(self, name: str) -> MemberBlob:
+        return self.setdefault(name, self._archive.blob(name))
 
 
 class OldFile(TorchFile):
@@ -255,7 +255,7 @@ class OldFile(TorchFile):
         stream = io.BufferedReader(FileSlice(self.file, 0, self.size))
         return torch.load(stream, "cpu", weights_only=weights_only, mmap=False)
 
-    def _read_skeleton(self) -> tuple[skeleton.Skeleton, Any]:
+    def _read_outline(self) -> tuple[outlining.OutlineUnpickler, Any]:
         blobs, file = self._blobs, self.file
 
         def blob(key: str, size: int) -> Blob:
@@ -264,7 +264,7 @@ class OldFile(TorchFile):
             return blobs[key]
 
         data, starts = self._pickles()
-        unpickler = skeleton.Skeleton(
+        unpickler = outlining.OutlineUnpickler(
             data, starts[3], blob, sys.byteorder == "little", self._takes_numpy
         )
         value, keys = unpickler.load(), InertUnpickler(data, starts[4]).load()

@@ -1,7 +1,7 @@
 """The zip layout of a torch file or a DCP item, read by position.
 
-`zipfile` cannot say where a record's bytes lie, and takes longer to open one small item than a
-whole load of it should.
+`zipfile` cannot say where a member's bytes lie, and takes longer to open one small item than a
+whole load of it should. Messages call a member a record, as torch's own do.
 """
 
 from __future__ import annotations
@@ -23,10 +23,9 @@ from .._transfer.stored import Blob
 LOCAL, CENTRAL = b"PK\x03\x04", b"PK\x01\x02"
 END, END_64, LOCATOR_64 = b"PK\x05\x06", b"PK\x06\x06", b"PK\x06\x07"
 _LOCAL = struct.Struct("<4s22xHH")  # The lengths of the name and of the extra field.
-_CENTRAL = struct.Struct(
-    "<4s4xHH4xIIIHHH4xII"
-)  # Flags, method, CRC, sizes, lengths, attributes, offset.
-_END = struct.Struct("<4s6xHII")  # The number of records, the directory's size, its offset.
+# Flags, method, CRC, two sizes, three lengths, attributes and offset.
+_CENTRAL = struct.Struct("<4s4xHH4xIIIHHH4xII")
+_END = struct.Struct("<4s6xHII")  # The number of members, the directory's size, its offset.
 _END_64 = struct.Struct("<4s28xQQQ")  # The same.
 _END_SIZE, _LOCATOR_SIZE, _LONGEST_COMMENT = 22, 20, 0xFFFF
 TOO_LARGE = 0xFFFFFFFF  # In a size or an offset, it means that the real one is in a zip64 field.
@@ -45,12 +44,12 @@ class Member(NamedTuple):
     crc_at: int
 
 
-class Record(Blob):
+class MemberBlob(Blob):
     """One member of an archive. `start` is that of its header, which says where it ends."""
 
     __slots__ = ("compressed_size", "limit")
     compressed_size: int | None
-    limit: int  # Where the archive's records end.
+    limit: int  # Where the archive's members end.
 
     def locate(self) -> tuple[File, int]:
         header = self.file.read(self.start, _LOCAL.size).ljust(_LOCAL.size)
@@ -88,7 +87,7 @@ class ZipArchive:
         self.members: dict[str, Member] = {}  # By name, without the archive's own folder.
         self._read_directory(count)
 
-    def record(self, name: str) -> Record:
+    def blob(self, name: str) -> MemberBlob:
         if name not in self.members:
             raise ValueError(f"the record {name} is missing")
         method, crc, packed, size, offset, _ = self.members[name]
@@ -97,22 +96,21 @@ class ZipArchive:
                 Damage(self.file.path, self.key, f"the record {show(name)} is garbled")
             )
         # After `set_crc32_options(False)`, torch writes zeros.
-        record = Record(
-            self.file, name, self.start + offset, size, crc if crc or not size else None
-        )
-        record.key, record.limit = self.key, self._limit
-        record.compressed_size = None if method == _STORED else packed
-        return record
+        checksum = crc if crc or not size else None
+        blob = MemberBlob(self.file, name, self.start + offset, size, checksum)
+        blob.key, blob.limit = self.key, self._limit
+        blob.compressed_size = None if method == _STORED else packed
+        return blob
 
     def digest(self) -> int:
         """A checksum of the checksums of the pickle and of the tensor data."""
         names = [name for name in self.members if name.startswith("data")]
         return digest_of(*[self.members[name].crc for name in names])
 
-    def check_records(self) -> None:
+    def check_members(self) -> None:
         with Reading(checked=True) as reading:
             for name in self.members:
-                reading.add(self.record(name))
+                reading.add(self.blob(name))
 
     def _find_directory(self) -> tuple[int, int, int]:
         for length in (128, _END_SIZE + _LONGEST_COMMENT + _LOCATOR_SIZE):
@@ -138,19 +136,9 @@ class ZipArchive:
     def _read_directory(self, count: int) -> None:
         directory, at, folder = self._directory, 0, None
         for _ in range(count):
-            (
-                signature,
-                flags,
-                method,
-                crc,
-                packed,
-                size,
-                name_length,
-                extra,
-                comment,
-                attributes,
-                offset,
-            ) = _CENTRAL.unpack_from(directory, at)
+            fields = _CENTRAL.unpack_from(directory, at)
+            signature, flags, method, crc, packed, size = fields[:6]
+            name_length, extra, comment, attributes, offset = fields[6:]
             crc_at = self._limit - self.start + at + 16
             at += _CENTRAL.size + name_length
             own_folder, _, name = directory[at - name_length : at].partition(b"/")
@@ -162,7 +150,7 @@ class ZipArchive:
                 raise ValueError("its list of records is garbled")
             folder = own_folder if folder is None else folder
             if own_folder == folder and name and not name.endswith(b"/"):  # As torch looks them up.
-                # Torch would take the record for a folder, and leave its tensor uninitialised.
+                # Torch would take the member for a folder, and leave its tensor uninitialised.
                 method = _GARBLED if attributes & _IS_FOLDER else method
                 member = Member(method, crc, packed, size, offset, crc_at)
                 self.members[name.decode("utf-8", "replace")] = member

@@ -1,4 +1,4 @@
-"""One module for each patch, holding its record as `PATCH`.
+"""One module for each patch, which describes it as `PATCH`.
 
 A module is imported when its patch is first wanted, never before torch. It must not import
 `torch.distributed.checkpoint` at the top: that takes seconds, and many programs never need it.

@@ -131,7 +131,7 @@ BYTES_BUILDERS = {
 A_FUNCTION = "a function"  # The name of a builder that a pickle holds as a value.
 
 
-class Skeleton(InertUnpickler):
+class OutlineUnpickler(InertUnpickler):
     def __init__(
         self,
         data: Any,
