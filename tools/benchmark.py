@@ -92,7 +92,9 @@ def save_one_call(scale: int) -> None:
         state, rounds = make(scale), 2 + 8 // scale
         title = f"Saving {len(state):,} {kind} tensors"
         race(f"{title} to a file", {"stock and sync": stock_file, "one call": ours("x.pt")}, rounds)
-        state = {k: DTensor.from_local(v, mesh, [Shard(0)]) for k, v in state.items()}
+        state = {
+            k: DTensor.from_local(torch.atleast_1d(v), mesh, [Shard(0)]) for k, v in state.items()
+        }
         race(f"{title}, sharded", {"stock and sync": stock_folder, "one call": ours("x")}, rounds)
     torch.distributed.destroy_process_group()
 

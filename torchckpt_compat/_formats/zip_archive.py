@@ -81,7 +81,7 @@ class ZipArchive:
         Raises `ValueError` or `struct.error` if the directory is cut short or garbled.
         """
         self.file, self.start, self.size, self.key = file, start, size, key
-        count, length, offset = self._find_directory()
+        count, length, offset = _find_directory(file, start, size)
         self._limit = start + offset
         self._directory = file.read(self._limit, length)
         self.members: dict[str, Member] = {}  # By name, without the archive's own folder.
@@ -112,27 +112,6 @@ class ZipArchive:
             for name in self.members:
                 reading.add(self.blob(name))
 
-    def _find_directory(self) -> tuple[int, int, int]:
-        for length in (128, _END_SIZE + _LONGEST_COMMENT + _LOCATOR_SIZE):
-            tail_start = max(0, self.size - length)
-            tail = self.file.read(self.start + tail_start, self.size - tail_start)
-            at = tail.rfind(END, 0, len(tail) - _END_SIZE + len(END))
-            if at >= _LOCATOR_SIZE:
-                break
-        else:
-            raise ValueError("its list of records is missing")
-        _, count, length, offset = _END.unpack_from(tail, at)
-        end = tail_start + at
-        if tail.startswith(LOCATOR_64, at - _LOCATOR_SIZE):
-            end -= _LOCATOR_SIZE + _END_64.size
-            found = self.file.read(self.start + max(0, end), _END_64.size)
-            signature, count, length, offset = _END_64.unpack(found)
-            count = count if signature == END_64 else -1
-        # In a cut file, the last directory may be that of an archive that is stored inside it.
-        if count < 0 or offset + length != end:
-            raise ValueError("its list of records is missing")
-        return count, length, offset
-
     def _read_directory(self, count: int) -> None:
         directory, at, folder = self._directory, 0, None
         for _ in range(count):
@@ -161,7 +140,7 @@ def require_whole(draft: Storage) -> None:
     with contextlib.closing(draft.open()) as file:
         try:
             if LOCAL.startswith(file.read(0, len(LOCAL))):
-                ZipArchive(file, 0, file.size)
+                _find_directory(file, 0, file.size)
         except (ValueError, struct.error):
             raise OSError(
                 errno.EIO, "The file was not written in full. Is the disk full?"
@@ -170,6 +149,29 @@ def require_whole(draft: Storage) -> None:
 
 def digest_of(*checksums: int) -> int:
     return crc32(struct.pack(f"<{len(checksums)}I", *checksums))
+
+
+def _find_directory(file: File, start: int, size: int) -> tuple[int, int, int]:
+    """The number of members, and the length and the offset of the directory."""
+    for length in (128, _END_SIZE + _LONGEST_COMMENT + _LOCATOR_SIZE):
+        tail_start = max(0, size - length)
+        tail = file.read(start + tail_start, size - tail_start)
+        at = tail.rfind(END, 0, len(tail) - _END_SIZE + len(END))
+        if at >= _LOCATOR_SIZE:
+            break
+    else:
+        raise ValueError("its list of records is missing")
+    _, count, length, offset = _END.unpack_from(tail, at)
+    end = tail_start + at
+    if tail.startswith(LOCATOR_64, at - _LOCATOR_SIZE):
+        end -= _LOCATOR_SIZE + _END_64.size
+        found = file.read(start + max(0, end), _END_64.size)
+        signature, count, length, offset = _END_64.unpack(found)
+        count = count if signature == END_64 else -1
+    # In a cut file, the last directory may be that of an archive that is stored inside it.
+    if count < 0 or offset + length != end:
+        raise ValueError("its list of records is missing")
+    return count, length, offset
 
 
 def _widened(extra: bytes, *numbers: int) -> list[int]:

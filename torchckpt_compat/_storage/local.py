@@ -61,23 +61,24 @@ class LocalFile(File):
             return self._file.readinto(buffer) or 0
 
 
-class _EagerFile(io.BufferedWriter):
+class _EagerFile(io.FileIO):
     """Starts the disk on what has been written, so that the final sync has little left to do."""
 
-    _waiting = 0
+    def __init__(self, opened: io.FileIO) -> None:
+        super().__init__(opened.fileno(), "wb", closefd=False)
+        self._waiting = 0
 
     def write(self, data: Any) -> int:
-        view = memoryview(data).cast("B") if len(data) else b""
-        for start in range(0, len(view), _WRITE_BACK):
-            self._waiting += super().write(view[start : start + _WRITE_BACK])
-            if self._waiting >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
-                self.flush()
-                # On Linux this advice starts the writing of dirty pages, and does not wait for it.
-                with contextlib.suppress(OSError):
-                    start = self.tell() - self._waiting
-                    os.posix_fadvise(self.fileno(), start, self._waiting, os.POSIX_FADV_DONTNEED)
-                self._waiting = 0
-        return len(view)
+        """Takes only a part of large data. The buffer above it comes back with the rest."""
+        size = super().write(memoryview(data)[:_WRITE_BACK])
+        self._waiting += size
+        if self._waiting >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
+            # On Linux this advice starts the writing of dirty pages, and does not wait for it.
+            with contextlib.suppress(OSError):
+                start = self.tell() - self._waiting
+                os.posix_fadvise(self.fileno(), start, self._waiting, os.POSIX_FADV_DONTNEED)
+            self._waiting = 0
+        return size
 
 
 class LocalStorage(Storage):
@@ -101,8 +102,10 @@ class LocalStorage(Storage):
 
     @contextlib.contextmanager
     def create(self, sync: bool = True) -> Iterator[BinaryIO]:
-        kind = _EagerFile if sync else io.BufferedWriter
-        with open(self.path, "wb", buffering=0) as raw, kind(raw, 1 << 20) as file:
+        with (
+            open(self.path, "wb", buffering=0) as raw,
+            io.BufferedWriter(_EagerFile(raw) if sync else raw, 1 << 20) as file,
+        ):
             yield watched(file)
             if sync:
                 file.flush()

@@ -22,14 +22,14 @@ class Compactor:
         """`tensors` are all that will be saved. A storage is cut if they use under half of it."""
         by_storage: dict[int, list[Any]] = defaultdict(list)
         for tensor in tensors:
-            if _has_plain_storage(tensor):
+            if _has_plain_storage(tensor) and tensor.untyped_storage().nbytes() >= _WORTH_A_COPY:
                 by_storage[storage_id(tensor)].append(tensor)
         self._clusters: dict[View, list[Any]] = {}
         self._copies: dict[int, Any] = {}
         for views in by_storage.values():
             size = views[0].untyped_storage().nbytes()
             is_filled = views[0].is_contiguous() and views[0].nbytes * 2 >= size
-            if size < _WORTH_A_COPY or is_filled or not all(map(_is_bare, views)):
+            if is_filled or not all(map(_is_bare, views)):
                 continue
             clusters = [part for whole in _overlapping(views) for part in _apart_if_thin(whole)]
             needed = sum(map(_needed_bytes, clusters))

@@ -63,6 +63,8 @@ class StateDicts:
         return state
 
     def _expand(self, part: Any) -> Any:
+        if type(part) is torch.Tensor and not vars(part):  # Nearly every part, so it comes first.
+            return part
         part = self.resolve(part)
         if is_sharded(part):
             if any(placement.is_partial() for placement in getattr(part, "placements", ())):
@@ -100,4 +102,4 @@ def as_plain_data(state: Any) -> Any:
             return part.storable()
         return tuple(part) if type(part) is TupleAsList else part
 
-    return substitute(state, unmark)
+    return substitute(state, unmark, SCALARS | {torch.Tensor})
