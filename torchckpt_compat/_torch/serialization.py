@@ -50,7 +50,8 @@ def why_torch_refuses(archive: Any) -> str | None:
         reader = torch._C.PyTorchFileReader(archive)
         reader.get_all_records(), reader.serialization_id()
     except (RuntimeError, UnicodeError) as error:
-        return str(error).partition(". ")[0]
+        # Some builds of torch give an empty message if it would hold a garbled name.
+        return str(error).partition(". ")[0] or type(error).__name__
     return None
 
 
