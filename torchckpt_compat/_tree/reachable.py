@@ -50,7 +50,7 @@ def reachable(value: Any, enters: Callable[[Any], bool] = lambda part: True) -> 
         if id(part) not in seen:
             seen[id(part)] = part
             yield part
-            if enters(part):
+            if type(part) is not torch.Tensor and enters(part):  # Most parts are tensors.
                 pending += reversed(parts_of(part))
 
 
