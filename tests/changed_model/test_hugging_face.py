@@ -160,7 +160,7 @@ def test_convert_selects_renames_casts_and_stores_a_tie_once(tmp_path):
     assert cli(*base, "--select", "run.model") == 2  # It would overwrite.
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.product(["400", "5GB"], repeat=2))
+@pytest.mark.parametrize(("old", "new"), list(itertools.product(["400", "5GB"], repeat=2)))
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_an_overwrite_that_dies_at_any_step_leaves_whole_weights(tmp_path, old, new):
     def convert(name, size):
