@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchckpt_compat as compat
+from torchckpt_compat._dcp import collector
 from torchckpt_compat._dcp.snapshot import Snapshot, restored
 from torchckpt_compat._storage.local import LocalFile
 from torchckpt_compat._torch.serialization import can_pickle
@@ -173,6 +174,18 @@ def test_nothing_is_left_running_or_switched_off(tmp_path):
     with pytest.raises(dcp.CheckpointException):
         load({"other": torch.zeros(1)}, tmp_path)
     assert (threading.active_count(), gc.isenabled()) == (before, True)
+
+
+@pytest.mark.parametrize(("length", "is_collecting"), [(1, False), (10_000, True)])
+def test_the_collector_is_paused_only_through_a_short_read(
+    tmp_path, monkeypatch, length, is_collecting
+):
+    save({"w": torch.ones(length)}, tmp_path)
+    seen, add = [], reading.Reading.add
+    monkeypatch.setattr(collector, "SHORT_READ", 10_000)
+    monkeypatch.setattr(reading.Reading, "add", lambda *a: seen.append(gc.isenabled()) or add(*a))
+    assert load({"w": torch.zeros(length)}, tmp_path)["w"].all()
+    assert (seen, gc.isenabled()) == ([is_collecting], True)
 
 
 def test_a_save_at_exit_needs_no_new_thread(tmp_path):

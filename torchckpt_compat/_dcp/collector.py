@@ -11,6 +11,9 @@ import gc
 import threading
 from collections.abc import Iterator
 
+# A pause lasts through a read of up to this many bytes, which is soon over and can leave little
+# garbage. The plan is then freed without the collector ever having looked at it.
+SHORT_READ = 128 << 20
 _is_paused = False
 
 
@@ -30,7 +33,7 @@ def paused(is_wanted: bool = True) -> Iterator[None]:
 
 
 def resume() -> None:
-    """Ends a pause early, before any tensor data is moved."""
+    """Ends a pause early, before work that may be long or may leave large garbage."""
     global _is_paused
     if _is_paused and threading.current_thread() is threading.main_thread():
         _is_paused = False

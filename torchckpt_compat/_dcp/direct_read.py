@@ -15,6 +15,7 @@ from .._storage.base import Storage
 from .._torch.tensors import Piece, is_ordinary
 from .._transfer.reading import Reading
 from .._transfer.stored import StoredTensor
+from . import collector
 from .assembly import COMMITTED_KEYS
 
 
@@ -30,6 +31,8 @@ class DirectRead:
     def run(self, requests: list[Any], planner: Any) -> list[Any]:
         """Carries out the read items that torch would treat as plain copies. Returns the rest."""
         places = [self._shards.places[request.storage_index] for request in requests]
+        if sum(place.length for place in places) > collector.SHORT_READ:
+            collector.resume()
         order = [(p.relative_path, p.offset, number) for number, p in enumerate(places)]
         left: list[int] = []
         with contextlib.closing(self._shards), self._reading:

@@ -23,10 +23,10 @@ def _read(wrapped: Wrapped, reader: Any, args: Args, kwargs: Kwargs) -> Any:
     from .._dcp import checked_read, direct_read, known
     from .._dcp.instance_hooks import overrides
 
-    collector.resume()
     plan, planner = argument(args, kwargs, 0, "plan"), argument(args, kwargs, 1, "planner")
     folder = known.folder_of(reader)
     if folder is None or overrides(reader, "_slice_file") or overrides(planner, *_TENSOR_HOOKS):
+        collector.resume()
         return wrapped(*args, **kwargs)
     checksums = checked_read.checksums_of(reader) if is_acting("checked_load") else None
     direct = direct_read.DirectRead(folder, reader.storage_data, checksums, _devices("direct_read"))
@@ -59,7 +59,7 @@ def _load(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any
     from .._dcp.instance_hooks import overrides
 
     reader = argument(args, kwargs, 1, "storage_reader")
-    with collector.paused(not overrides(reader, "read_data")):  # `_read` ends the pause.
+    with collector.paused(not overrides(reader, "read_data")):  # `_read` may end the pause.
         return around_load(wrapped, instance, args, kwargs)
 
 
