@@ -25,7 +25,7 @@ lint: .venv/.ready-for-tests
 WITH_S3 := $(BIN)/python tools/with_s3.py .venv/s3/bin/weed
 
 test-s3: .venv/.ready-for-tests .venv/s3/bin/weed
-	$(WITH_S3) $(BIN)/python -m pytest tests/saving/test_urls.py tests/resume/test_preemptible.py -k 'not ddp'
+	$(WITH_S3) $(BIN)/python -m pytest tests/saving/test_urls.py tests/resume/test_preemptible.py
 
 kills: .venv/.ready-for-tests .venv/s3/bin/weed
 	for kind in stock-torch.save torch.save stock-dcp.save dcp.save async_save; do \

@@ -61,9 +61,10 @@ def damage_newest(folder):
     return files, root
 
 
-@pytest.mark.parametrize(("options", "kills"), [((), 2), (("--ddp",), 1)], ids=["fsdp2", "ddp"])
-def test_kills_damage_and_sigterm_change_no_bit(tmp_path, options, kills):
-    is_on_s3 = "TEST_S3_ENDPOINT" in os.environ  # Under `make test-s3`, which makes the bucket.
+def test_kills_damage_and_sigterm_change_no_bit(tmp_path):
+    """FSDP2 on a path. Under `make test-s3`, which makes the bucket, DDP on a URL."""
+    is_on_s3, kills = "TEST_S3_ENDPOINT" in os.environ, 2
+    options = ("--ddp",) if is_on_s3 else ()
     folder = f"s3://kills/{tmp_path.name}" if is_on_s3 else tmp_path / "run"
     expected, moments = finish(tmp_path / "uninterrupted", *options)[-1], random.Random(kills)
 

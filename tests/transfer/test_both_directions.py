@@ -176,6 +176,7 @@ def test_nothing_is_left_running_or_switched_off(tmp_path):
     assert (threading.active_count(), gc.isenabled()) == (before, True)
 
 
+@pytest.mark.skipif(TORCH < (2, 2), reason="torch 2.1 has no `_load_state_dict` to pause around")
 @pytest.mark.parametrize(("length", "is_collecting"), [(1, False), (10_000, True)])
 def test_the_collector_is_paused_only_through_a_short_read(
     tmp_path, monkeypatch, length, is_collecting
