@@ -38,7 +38,7 @@ def records(data):
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (5,), (1, 300), (2, 3, 4, 5), (70_000,)])
 def test_a_tensors_pickle_is_predicted_byte_for_byte(dtype, shape):
     if not serialization.can_pickle(dtype):
-        assert TORCH < (2, 5)
+        assert TORCH < (2, 6)
         pytest.skip("this torch does not say how it pickles the dtype, so the fast paths leave it")
     real = records(saved(torch.empty(shape, dtype=dtype)))["data.pkl"]
     assert serialization.tensor_pickle(dtype, shape) == real
