@@ -14,6 +14,7 @@ import os
 import random
 import signal
 import threading
+import time
 from typing import Any
 
 import fsspec
@@ -157,6 +158,7 @@ def main() -> None:
     train(job, checkpoints, arguments.steps, arguments.every)
     say(f"stopped at step {job.step} with weights {job.digest()}")
     dist.destroy_process_group()
+    time.sleep(0.3)  # Torch aborts if a gloo thread is still freeing tensors when Python exits.
 
 
 if __name__ == "__main__":

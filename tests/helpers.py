@@ -28,6 +28,9 @@ LOOPBACK = {
 }
 # For child processes. Seeing a GPU, FSDP wants one for each rank, and DCP starts CUDA for nothing.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+# On stock torch too, a rank aborts if a gloo thread frees a tensor while Python shuts down:
+# https://github.com/pytorch/pytorch/pull/179291. A job waits this long before it exits.
+GLOO_SETTLES = 0.3
 
 
 def release(version):

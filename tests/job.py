@@ -7,6 +7,7 @@ batch, so the losses do not depend on the world size.
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from helpers import TORCH
+from helpers import GLOO_SETTLES, TORCH
 
 
 def kinds():
@@ -102,6 +103,7 @@ def main(verb, folder):
         Path(folder, f"{verb}.json").write_text(json.dumps(losses))
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(GLOO_SETTLES)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,12 @@
 
 import pytest
 
-from helpers import torchrun
+from helpers import GLOO_SETTLES, torchrun
 
 pytestmark = pytest.mark.tooling
 
 PRELUDE = """
-import pathlib, sys, warnings
+import pathlib, sys, time, warnings
 import torchckpt_compat as compat
 import torch
 from torch.distributed.fsdp import fully_shard
@@ -91,5 +91,7 @@ require_acted("safe_overwrite", "recorded_save", "checked_load")
 
 @pytest.mark.parametrize("job", [LIGHTNING, ACCELERATE], ids=["lightning", "accelerate"])
 def test_an_overwrite_and_a_resume(tmp_path, job):
-    (tmp_path / "job.py").write_text(f"{PRELUDE}{job}\nprint('resumed')")
+    (tmp_path / "job.py").write_text(
+        f"{PRELUDE}{job}\nprint('resumed')\ntime.sleep({GLOO_SETTLES})"
+    )
     assert "resumed" in torchrun(2, tmp_path / "job.py", tmp_path).stdout
