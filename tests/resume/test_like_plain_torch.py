@@ -229,7 +229,7 @@ class Versioned(nn.Module):
         super()._load_from_state_dict(state, prefix, about, *rest)
 
 
-@pytest.mark.parametrize("form", ["pt", "dcp"])
+@both_formats
 @pytest.mark.parametrize("wrap", [lambda model: model, nn.DataParallel])
 def test_a_rule_that_swaps_weights_or_drops_a_key_acts_as_in_plain_torch(tmp_path, form, wrap):
     saved, fresh = nn.Sequential(Versioned(1)), nn.Sequential(Versioned(2), nn.Dropout())
@@ -239,7 +239,7 @@ def test_a_rule_that_swaps_weights_or_drops_a_key_acts_as_in_plain_torch(tmp_pat
     assert same([fresh[0].w, fresh[0].v], [saved[0].v, saved[0].w])
 
 
-@pytest.mark.parametrize("form", ["pt", "dcp"])
+@both_formats
 def test_strict_false_leaves_a_module_its_own_rules(tmp_path, form):
     saved = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4))
     fresh = nn.Sequential(nn.LazyLinear(3), nn.Linear(3, 5), nn.Linear(5, 1))
@@ -249,7 +249,7 @@ def test_strict_false_leaves_a_module_its_own_rules(tmp_path, form):
     assert same(fresh[0].weight, saved[0].weight)
 
 
-@pytest.mark.parametrize("form", ["pt", "dcp"])
+@both_formats
 def test_an_overflow_in_a_tuple_or_a_lazy_module_is_named(tmp_path, form):
     large = torch.full((1, 1), 1e5)
     store({"t": (large,), "m": {"weight": large}}, tmp_path / "x", save_format=form)
@@ -258,7 +258,7 @@ def test_an_overflow_in_a_tuple_or_a_lazy_module_is_named(tmp_path, form):
     assert ("t.0" in message, "m.weight" in message) == (True, True)
 
 
-@pytest.mark.parametrize("form", ["pt", "dcp"])
+@both_formats
 def test_columns_and_expanded_rows_are_saved_without_their_base(tmp_path, form):
     base, other = torch.rand(2, 300, 300)
     state = {"columns": (base[:, 0], base[:, 1]), "row": (other.clone()[0].expand(300, 300),)}

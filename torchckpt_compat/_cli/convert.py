@@ -39,10 +39,13 @@ def run(arguments: argparse.Namespace) -> Result:
             note(f"these files are not in the checkpoint, and are left behind: {listing(others)}")
         if source.caveat:
             note(source.caveat)
-        if target == "huggingface":
-            memory = to_hugging_face.convert(source, destination, arguments)
-        else:
-            memory = _convert_whole(source, destination, target, arguments)
+        try:
+            if target == "huggingface":
+                memory = to_hugging_face.convert(source, destination, arguments)
+            else:
+                memory = _convert_whole(source, destination, target, arguments)
+        except files.NotFlatError as error:
+            raise ValueError(f"{error} If a part of it fits, pick that with --select.") from error
     data = {
         "source": source.path,
         "destination": destination.path,
@@ -114,10 +117,7 @@ def _refuse_the_source(
 
 def _write(state: Any, destination: Storage, target: str, overwrite: bool) -> None:
     if target != "dcp":
-        try:
-            files.write_file(state, destination, overwrite, "pt" if target == "torch" else target)
-        except files.NotFlatError as error:
-            raise ValueError(f"{error} If a part of it fits, pick that with --select.") from error
+        files.write_file(state, destination, overwrite, "pt" if target == "torch" else target)
     elif isinstance(state, Mapping):
         _writer(target).write_folder(state, destination, overwrite, Group(alone=True))
     else:

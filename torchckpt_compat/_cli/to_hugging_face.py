@@ -40,12 +40,8 @@ def convert(source: Checkpoint, destination: Storage, arguments: argparse.Namesp
         return tensor
 
     whole = substitute(outline(source), placeholder)
-    try:
-        tensors = files.flat_tensors(
-            with_options_applied_to_keys(selected(whole, arguments.select), arguments)
-        )
-    except files.NotFlatError as error:
-        raise ValueError(f"{error} If a part of it fits, pick that with --select.") from error
+    chosen = with_options_applied_to_keys(selected(whole, arguments.select), arguments)
+    tensors = files.flat_tensors(chosen)
     if not tensors:
         raise ValueError("There is no tensor to write.")
     first: dict[Any, str] = {}

@@ -23,7 +23,7 @@ _is_lazy = torch.nn.parameter.is_lazy
 
 
 def live_modules(template: Tree) -> Iterator[Node]:
-    nodes = (template.root, *template.containers.values())
+    nodes = template.root_and_containers()
     return (node for node in nodes if isinstance(node.owner, torch.nn.Module))
 
 

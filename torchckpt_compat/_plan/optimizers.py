@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from .._errors import CheckpointError
 from .._formats.manifest import Manifest
 from .._torch.casts import is_narrowing
-from .._torch.modules import casts_state_to_parameters, parameters_of
+from .._torch.modules import casts_state_to_parameters, is_torchs_optimizer, parameters_of
 from .._torch.tensors import is_dense, is_sharded, local_tensor
 from .._tree.tree import Kind, Node, Path, below
 from . import explain
@@ -56,11 +56,9 @@ def without_saved_state(node: Node, manifest: Manifest) -> Iterator[Node]:
 
 def flat_keys_without_saved_state(node: Node, manifest: Manifest) -> Iterator[Node]:
     """In a flat optimizer, the state keys of each saved parameter that has no saved state."""
-    names = {
-        step[len(FLAT_GROUPS) :].rpartition(".")[0]
-        for step, child in node.children.items()
-        if step.startswith(FLAT_GROUPS) and child.key in manifest.entries
-    }
+    names = flat_parameter_names(
+        step for step, child in node.children.items() if child.key in manifest.entries
+    )
     by_parameter: dict[str, list[Node]] = {}
     for step, child in node.children.items() if names else ():
         name = step.removeprefix(FLAT_STATE) if step.startswith(FLAT_STATE) else ""
@@ -70,6 +68,12 @@ def flat_keys_without_saved_state(node: Node, manifest: Manifest) -> Iterator[No
     for name, children in by_parameter.items():
         if name and not any(child.key in manifest.entries for child in children):
             yield from children
+
+
+def flat_parameter_names(steps: Iterable[str]) -> set[str]:
+    """The parameters that a flat optimizer's steps name, as in `param_groups.a.weight.lr`."""
+    own = (step for step in steps if step.startswith(FLAT_GROUPS))
+    return {step[len(FLAT_GROUPS) :].rpartition(".")[0] for step in own}
 
 
 def saved_optimizers(manifest: Manifest) -> dict[Path, list[str]]:
@@ -100,7 +104,7 @@ def refusing_unsharded_moments() -> Iterator[None]:
 
 def check_sharding(optimizer: Any, state_dict: Any) -> None:
     """A plain moment beside a sharded parameter would load, and fail at the next step."""
-    if _is_refusing.get() and type(optimizer).__module__.startswith("torch.optim."):
+    if _is_refusing.get() and is_torchs_optimizer(optimizer):
         unsharded = [
             key
             for key, value, parameter in _state_tensors(optimizer, state_dict)

@@ -12,7 +12,7 @@ import torch
 
 from .._formats.manifest import Manifest
 from .._text import count, show
-from .._torch.modules import parameters_of
+from .._torch.modules import is_torchs_optimizer, parameters_of
 from .._torch.tensors import is_sharded, whole_shape
 from .._tree.containers import ABSENT
 from .._tree.tree import Kind, Node, Tree, below
@@ -27,7 +27,7 @@ _SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
 def live_optimizers(template: Tree) -> list[Node]:
-    nodes = (template.root, *template.containers.values())
+    nodes = template.root_and_containers()
     return [n for n in nodes if isinstance(n.owner, torch.optim.Optimizer) and is_nested(n)]
 
 
@@ -59,7 +59,7 @@ def note_unsaved_parameters(plan: LoadPlan, read: Read) -> None:
 
 def check_new_state(plan: LoadPlan, node: Node) -> None:
     """For the saved moments that a live optimizer has no tensors for yet."""
-    is_torchs = type(node.owner).__module__.startswith("torch.optim.")
+    is_torchs = is_torchs_optimizer(node.owner)
     for parameter, keys in _saved_state(node, plan.manifest):
         new = [key for key in keys if key in plan.fresh and plan.manifest.entries[key].shape]
         if new and is_sharded(parameter):  # They would load, and fail at the next step.
@@ -78,7 +78,7 @@ def state_of_kept_parameters(plan: LoadPlan, kept: set[str]) -> Iterator[str]:
         for parameter, keys in _saved_state(node, plan.manifest):
             if identity(parameter) in tensors or not kept.isdisjoint(keys):
                 yield from keys
-    for node in filter(is_nested, (plan.template.root, *plan.template.containers.values())):
+    for node in filter(is_nested, plan.template.root_and_containers()):
         for own in node.children["state"].children.values():
             keys = [leaf.key for leaf in own.leaves()]
             yield from () if kept.isdisjoint(keys) else keys
@@ -121,7 +121,7 @@ def _modules_that_moved(node: Node, template: Tree, manifest: Manifest) -> Itera
         return all(manifest.entries[key].shape == shapes.get(parameter) for key in moments)
 
     groups = [*(group["params"] for group in node.owner.param_groups), parameters_of(node.owner)]
-    models = (template.root, *template.containers.values()) if any(states.values()) else ()
+    models = template.root_and_containers() if any(states.values()) else ()
     for model in (own for own in models if own.kind is Kind.DICT and own.has_tensor):
         saved = manifest.find(model.saved_path)
         live, order = list(model.children), saved.steps() if saved else []

@@ -9,7 +9,7 @@ from .._errors import warn
 from .._formats.manifest import Manifest
 from .._text import listing, show
 from .._tree.tree import Path, Tree, flat
-from .optimizers import FLAT_GROUPS, FLAT_STATE, saved_optimizers
+from .optimizers import FLAT_GROUPS, FLAT_STATE, flat_parameter_names, saved_optimizers
 
 Names = dict[str, str]  # The new name of each parameter that gets one.
 
@@ -50,13 +50,8 @@ def follow(
 def _saved_names(tails: Collection[Path]) -> set[str]:
     """Empty for an optimizer that knows its parameters by number."""
     names = {str(tail[1]) for tail in tails if tail[0] == "state" and len(tail) > 2}
-    names |= _flat_names([str(tail[0]) for tail in tails])
+    names |= flat_parameter_names([str(tail[0]) for tail in tails])
     return set() if all(map(str.isdecimal, names)) else names
-
-
-def _flat_names(steps: Collection[str]) -> set[str]:
-    own = (step for step in steps if step.startswith(FLAT_GROUPS))
-    return {step[len(FLAT_GROUPS) :].rpartition(".")[0] for step in own}
 
 
 def _models_with(names: set[str], keys: Collection[str]) -> list[str]:
@@ -111,7 +106,7 @@ def _names_in(state: Any) -> set[str]:
     """The parameter names that an optimizer of the template has."""
     if not isinstance(state, Mapping):
         return set()
-    names, groups = _flat_names(list(map(str, state))), state.get("param_groups")
+    names, groups = flat_parameter_names(list(map(str, state))), state.get("param_groups")
     for group in groups if isinstance(groups, list) else ():
         for listed in ("params", "param_names") if isinstance(group, Mapping) else ():
             names.update(name for name in group.get(listed, ()) if isinstance(name, str))

@@ -36,6 +36,11 @@ def has_own_loading_rules(module: Any, key: str) -> bool:
     return False
 
 
+def is_torchs_optimizer(optimizer: Any) -> bool:
+    """False for a subclass from elsewhere, whose state may have any layout."""
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def casts_state_to_parameters(optimizer: Any) -> bool:
     """False for an optimizer that may restore its state's dtypes after torch's own loading."""
     kinds = type(optimizer).__mro__

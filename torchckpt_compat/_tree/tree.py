@@ -143,6 +143,9 @@ class Tree:
     def node(self, key: str) -> Node | None:
         return self.leaves.get(key) or self.containers.get(key)
 
+    def root_and_containers(self) -> tuple[Node, ...]:
+        return self.root, *self.containers.values()
+
     def opened(self, node: Node) -> Node:
         """Turns an `opaque` or a bundle into the nodes of its content, and returns the top one."""
         self.leaves.pop(node.key, None)
