@@ -22,6 +22,7 @@ from torchckpt_compat import save_state_dict_to_disk as store
 from torchckpt_compat._api.folders import check_destination
 from torchckpt_compat._storage import claims
 from torchckpt_compat._storage.commit import Commit
+from torchckpt_compat._storage.local import LocalStorage
 from torchckpt_compat._storage.paths import locate
 
 from helpers import TORCH, environment, our_warnings, python, refused
@@ -222,6 +223,19 @@ def test_a_rename_that_loses_its_target_leaves_the_new_copy(tmp_path, write, mon
     (draft,) = [*tmp_path.glob(".x.*/*/x"), *tmp_path.glob("x/.metadata.*")]
     draft.rename(tmp_path / "x" / ".metadata" if (tmp_path / "x").is_dir() else tmp_path / "x")
     assert step_in(tmp_path / "x") == 2
+
+
+def test_a_mount_that_serves_an_old_metadata_loses_no_shard(tmp_path, monkeypatch):
+    folder = save(state(1), tmp_path / "x")
+    old, real = (folder / ".metadata").read_bytes(), LocalStorage.read_all
+    monkeypatch.setattr(
+        LocalStorage, "read_all", lambda own: (old, 0) if own.name == ".metadata" else real(own)
+    )
+    for step in (2, 3):
+        save(state(step), folder)
+        with refused("No space"):
+            save({**state(9), "x": Calls(failing(errno.ENOSPC))}, folder)
+        assert (step_in(folder), len(names(folder))) == (step, 2)
 
 
 def test_read_only_files_are_refused():

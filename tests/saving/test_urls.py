@@ -93,6 +93,37 @@ def test_one_call_files(url, form):
         fetch(f"{url}/nothing")
 
 
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_cache_in_the_url_never_gives_or_keeps_an_older_step(url, cache):
+    cached = f"{cache}::{url}"
+    for step in (1, 2, 3):
+        dcp_save(state(step), f"{cached}/x")
+        store(state(step), f"{cached}/folder", True, "dcp")
+        store(state(step), f"{cached}/file", True)
+        for root in (cached, url):
+            assert same(dcp_load(state(0), f"{root}/x"), state(step))
+            assert all(same(fetch(f"{root}/{n}"), state(step)) for n in ("x", "folder", "file"))
+    assert len(names(url)) == 5
+
+
+def test_dcp_load_uses_a_cache_only_while_it_holds_the_stored_step(url):
+    cached = f"simplecache::{url}/x"
+    dcp_save(state(1), f"{url}/x")
+    dcp_load(state(0), cached)
+    files_of(url).rm_file(f"{url}/x/__0_0.distcp")
+    assert same(dcp_load(state(0), cached), state(1))
+    dcp_save(state(2), f"{url}/x")
+    with compat.unpatched():
+        assert torch.equal(dcp_load(state(0), cached)["w"], state(1)["w"])
+    assert same(dcp_load(state(0), cached), state(2))
+
+
+def test_a_chain_of_two_paths_is_refused():
+    with pytest.raises(ValueError, match="a path inside another"):
+        store(state(1), "dir://x::memory://root")
+    assert not fsspec.filesystem("memory").exists("root")
+
+
 def test_a_failed_upload_commits_nothing(url, monkeypatch):
     from torchckpt_compat._transfer.writing import Writing
 

@@ -46,6 +46,10 @@ def check_metadata(reader: Any, is_for_one_rank: bool) -> None:
         data, version = (folder / METADATA).read_all() if folder else (b"", None)
     except OSError:
         return  # Torch's own read fails next, with the error that callers expect.
+    if data and (cache := known.cache_of(reader)) is not None:
+        with cache.open(f"{reader.path}/{METADATA}", "rb") as cached:
+            if cached.read() != data:  # It holds an older step.
+                known.bypass_cache(reader)
     checksums = checksums_in(data, f"{reader.path}/{METADATA}")
     if data and not is_for_one_rank:
         vars(reader)[_ATTRIBUTE] = tuple(_Opened(str(reader.path), version, crc32(data), checksums))

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._storage.base import Storage
 from .._storage.local import LocalStorage
-from .._storage.paths import on_file_system
+from .._storage.paths import beneath_caches, on_file_system
 from .._torch.dcp import is_torchs_own
 from .instance_hooks import overrides
 
@@ -25,6 +25,24 @@ def folder_of(reader_or_writer: Any) -> Storage | None:
     if not is_torchs_own(type(files)) or any(map(callable, vars(files).values())):
         return None
     return on_file_system(files.fs, str(path)) if hasattr(files, "fs") else LocalStorage(str(path))
+
+
+def cache_of(reader: Any) -> Any:
+    """The caching file system, such as fsspec's `simplecache`, that it reads through, or None."""
+    files = getattr(_holder_of_files(reader), "fs", None)
+    return None if beneath_caches(files) is files else files
+
+
+def bypass_cache(reader: Any) -> None:
+    """Has the reader go straight to the store from now on."""
+    holder = _holder_of_files(reader)
+    holder.fs, reader.path = beneath_caches(holder.fs), str(reader.path).rpartition("::")[2]
+
+
+def _holder_of_files(reader: Any) -> Any:
+    """From 2.3, an object of torch's stands between the reader and fsspec's file system."""
+    files = getattr(reader, "fs", None)
+    return files if hasattr(files, "create_stream") else reader
 
 
 def writes_torch_items(writer: Any) -> bool:

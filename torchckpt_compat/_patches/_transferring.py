@@ -25,7 +25,8 @@ def _read(wrapped: Wrapped, reader: Any, args: Args, kwargs: Kwargs) -> Any:
 
     plan, planner = argument(args, kwargs, 0, "plan"), argument(args, kwargs, 1, "planner")
     folder = known.folder_of(reader)
-    if folder is None or overrides(reader, "_slice_file") or overrides(planner, *_TENSOR_HOOKS):
+    is_customised = overrides(reader, "_slice_file") or overrides(planner, *_TENSOR_HOOKS)
+    if folder is None or is_customised or known.cache_of(reader) is not None:
         collector.resume()
         return wrapped(*args, **kwargs)
     checksums = checked_read.checksums_of(reader) if is_acting("checked_load") else None

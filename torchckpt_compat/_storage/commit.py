@@ -11,6 +11,7 @@ import contextlib
 import errno
 import re
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from .._errors import CheckpointError
 from .._text import show
@@ -23,6 +24,13 @@ _SHARD = re.compile(r"__(\d+)_(?:([0-9a-f]{16})_)?\d+\.distcp")  # The rank, and
 _SHARD_IN_PICKLE = re.compile(rb"__\d+_(?:[0-9a-f]{16}_)?\d+\.distcp")
 _RANK_METADATA = re.compile(r"__\d+\.metadata")  # From a save with `use_collectives=False`.
 _ANY_OF_TORCHS_NAMES = "*"
+
+
+class _Change(NamedTuple):
+    """The shards that `.metadata` named before a commit, and those that it names after it."""
+
+    old: set[str]
+    new: set[str]
 
 
 class Commit:
@@ -53,7 +61,7 @@ class Commit:
             )
             self.token = "" if is_first else self.token
             with contextlib.suppress(OSError):
-                self._sweep(is_published=False)  # Makes room, if a dead save left shards.
+                self._sweep()  # Makes room, if a dead save left shards.
         except BaseException:
             self.close(has_failed=False)
             raise
@@ -68,7 +76,9 @@ class Commit:
                 f"{claims.PATIENCE // 60} minutes."
             )
         names = _listing(folder)
-        self._removable |= {name for name in self._shards_in_use(names) if not _token_of(name)}
+        replaced = _shards_named_in(folder / METADATA)
+        old = replaced | self._shards_in_use(filter(_RANK_METADATA.fullmatch, names))
+        self._removable |= {name for name in old if not _token_of(name)}
         self._inherit_mode(names)
         self._may_be_published = True
         (folder / METADATA).publish(metadata, f"{METADATA}{self.claim_name}", self._sync)
@@ -76,7 +86,7 @@ class Commit:
             (folder / name).remove()
         self._needs_tidying = False
         with self._tidying():
-            self._sweep(is_published=True)
+            self._sweep(_Change(replaced, _shards_in_pickle(metadata)))
             self._remove([self.claim_name])
 
     def close(self, has_failed: bool) -> None:
@@ -91,7 +101,7 @@ class Commit:
             is_last_copy = self._may_be_published and METADATA not in names
             if not is_last_copy and self._shards_in_use([METADATA]).isdisjoint(own):
                 self._remove(own)
-                self._sweep(is_published=False)
+                self._sweep()
                 self._remove([self.claim_name])
 
     @contextlib.contextmanager
@@ -109,7 +119,7 @@ class Commit:
         is_new_shard = bool(_SHARD.fullmatch(name)) and name not in self._before
         return is_new_shard and _token_of(name) == self.token
 
-    def _sweep(self, is_published: bool) -> None:
+    def _sweep(self, published: _Change | None = None) -> None:
         """Removes the shards and drafts that neither `.metadata` nor a running save needs.
 
         It lists, then looks at the claims, then reads `.metadata`. In that order, a save that
@@ -118,13 +128,15 @@ class Commit:
         names = _listing(self._folder)
         running = self._others(names)
         in_use = self._shards_in_use([METADATA])
-        if not (in_use or is_published):  # With no checkpoint in sight, any file may matter.
-            return
+        if published and in_use == published.old:  # A cache still serves what we have replaced.
+            in_use = published.new
+        if not published and in_use.isdisjoint(names):
+            return  # With no checkpoint in sight, any file may matter.
         # With the empty token standing for torch's own names.
-        needed = {*running, *map(_token_of, in_use), *([] if is_published else [self.token])}
+        needed = {*running, *map(_token_of, in_use), *([] if published else [self.token])}
         candidates = (name for name in names if name not in in_use)
         unused = [name for name in candidates if self._is_unused(name, needed, running)]
-        if self._sync and unused and not is_published:
+        if self._sync and unused and not published:
             self._folder.sync()  # A dead save's commit must be durable before the old one goes.
         # Claims first: a save that was wrongly presumed dead then notices, and does not commit.
         self._remove(sorted(unused, key=lambda name: not claims.token_in(name)))
@@ -222,11 +234,15 @@ def _listing(folder: Storage) -> list[str]:
 
 
 def _shards_named_in(metadata: Storage) -> set[str]:
-    """Searches the bytes, which works for any release's metadata and unpickles nothing."""
     try:
-        return {found.decode() for found in set(_SHARD_IN_PICKLE.findall(metadata.read_all()[0]))}
+        return _shards_in_pickle(metadata.read_all()[0])
     except FileNotFoundError:
         return set()
+
+
+def _shards_in_pickle(metadata: bytes) -> set[str]:
+    """Searches the bytes, which works for any release's metadata and unpickles nothing."""
+    return {found.decode() for found in set(_SHARD_IN_PICKLE.findall(metadata))}
 
 
 def _listed_in(claim: Storage) -> set[str]:

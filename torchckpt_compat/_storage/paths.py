@@ -33,6 +33,11 @@ def locate(path: object, storage_options: Mapping[str, Any] | None = None) -> St
         )
     if not _URL.match(text):
         return LocalStorage(os.path.expanduser(text).rstrip("/" + os.sep) or os.sep)
+    if any(link.partition("://")[2] for link in text.split("::")[:-1]):
+        raise ValueError(
+            f"The URL {show(text)} names a path inside another path, which is not supported. "
+            "Keep the part before '::', and give the rest as storage options, such as fo='a.zip'."
+        )
     from fsspec.core import url_to_fs
 
     scheme, colon, rest = text.partition(":")
@@ -48,8 +53,16 @@ def on_file_system(files: Any, url: str) -> Storage:
     """A `file://` URL needs renames and syncs, as any local path does."""
     from fsspec.implementations.local import LocalFileSystem
 
+    files = beneath_caches(files)
     storage = UrlStorage(files, url.rstrip("/"))
     return LocalStorage(storage.inner_path) if type(files) is LocalFileSystem else storage
+
+
+def beneath_caches(files: Any) -> Any:
+    """The file system behind a `simplecache::` or its like, which may hold an older step."""
+    while hasattr(files, "pop_from_cache"):
+        files = files.fs
+    return files
 
 
 def without_suffix(path: str) -> str:
