@@ -10,6 +10,7 @@ import uuid
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFile
 
 import torchckpt_compat as compat
 from torchckpt_compat import load_state_dict_from_disk as fetch
@@ -142,11 +143,9 @@ def test_a_failed_upload_commits_nothing(url, monkeypatch):
 
 def test_reads_are_ranged(url, monkeypatch):
     store({"w": LARGE, "small": torch.ones(3)}, f"{url}/x")
-    sizes, files = [], files_of(url)
-    real = files.cat_file
-    monkeypatch.setattr(
-        files, "cat_file", lambda *a, **k: sizes.append(len(r := real(*a, **k))) or r
-    )
+    owner, name = (files_of(url), "cat_file") if url.startswith("s3") else (MemoryFile, "read")
+    sizes, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: sizes.append(len(r := real(*a, **k))) or r)
     assert fetch(f"{url}/x", {"small": torch.zeros(3)})["small"].all()
     assert 0 < sum(sizes) < LARGE.nbytes / 2
 

@@ -17,12 +17,13 @@ class Status(NamedTuple):
 
 
 class File(ABC):
-    """An open file. Reads name their position, so threads can share it."""
+    """An open file. Reads name their position, so threads can share it if it allows them."""
 
     path: str
     size: int
     version: object = None  # As in `Status`, when the file was opened.
     is_remote = False
+    allows_threads = True
 
     @abstractmethod
     def read(self, start: int, size: int) -> bytes:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import errno
 import glob
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from .base import File, Status, Storage
+from .local import warn_not_atomic
 from .progress import watched
 
 _BLOCK = 1 << 20  # Small reads fetch this many bytes, because the next one is usually near.
@@ -23,6 +25,9 @@ class UrlStorage(Storage):
         self.files, self.path = files, path
         # The last link of a chained URL, such as `simplecache::s3://bucket/name`, is the path.
         self.inner_path = files._strip_protocol(path.rpartition("::")[2])
+        # The object stores are asynchronous. So is `dir://`, whatever file system it wraps.
+        wrapped = getattr(files, "fs", files)
+        self.is_object_store = files.async_impl and getattr(wrapped, "async_impl", False)
 
     def at(self, path: str) -> UrlStorage:
         return UrlStorage(self.files, path)
@@ -51,12 +56,12 @@ class UrlStorage(Storage):
         return [path.rstrip("/").rpartition("/")[2] for path in paths if path.strip("/") != own]
 
     def open(self) -> File:
-        return _UrlFile(self)
+        return _Object(self) if self.is_object_store else _Stream(self)
 
     @contextlib.contextmanager
     def create(self, sync: bool = True) -> Iterator[BinaryIO]:
         """Closing an upload commits it, also after an error, so the commit is made by hand."""
-        is_upload = self.files.async_impl
+        is_upload = self.is_object_store
         file = self.files.open(self.inner_path, "wb", autocommit=not is_upload)
         try:
             yield watched(file)
@@ -75,9 +80,9 @@ class UrlStorage(Storage):
     def replacing(self, draft_name: str) -> Iterator[Storage]:
         """Yields a place to write to, whose content then becomes this file's in one step.
 
-        The object stores, which are fsspec's asynchronous file systems, do that for any upload.
+        An object store does that for any upload.
         """
-        if self.files.async_impl:
+        if self.is_object_store:
             yield self
             return
         draft = self.at(f"{self.parent.path}/{draft_name}")
@@ -87,6 +92,19 @@ class UrlStorage(Storage):
             with contextlib.suppress(OSError):
                 draft.remove()
             raise
+        try:
+            self._take(draft)
+        except OSError as error:
+            if not (isinstance(error, FileExistsError) or error.errno == errno.EEXIST):
+                raise
+        if draft.kind:  # SMB refuses to rename over a file, and WebHDFS does so in silence.
+            warn_not_atomic(self.path, "its file system does not rename over a file")
+            self.remove()
+            self._take(draft)
+            if draft.kind:
+                raise OSError(errno.EIO, "The file could not be renamed", draft.path)
+
+    def _take(self, draft: UrlStorage) -> None:
         if glob.has_magic(draft.inner_path):  # `mv` would take the name for a pattern.
             self.files.cp_file(draft.inner_path, self.inner_path)
             draft.remove()
@@ -116,6 +134,7 @@ class UrlStorage(Storage):
     def _forget(self) -> None:
         """The process shares one cache of listings, which never expires by itself."""
         self.files.invalidate_cache(self.inner_path)
+        self.files.invalidate_cache(self.inner_path.rpartition("/")[0] or "/")  # It lists this one.
 
 
 class _UrlFile(File):
@@ -127,23 +146,50 @@ class _UrlFile(File):
             raise FileNotFoundError(2, "No such file", storage.path)
         self._storage, self.path = storage, storage.path
         self.size, self.version = status.size, status.version
-        self._block = 0, b""
-
-    def read(self, start: int, size: int) -> bytes:
-        end = min(start + size, self.size)
-        block_start, block = self._block
-        if end <= start:
-            return b""
-        if size >= _BLOCK // 4:
-            return self._fetch(start, end)
-        if not block_start <= start <= end <= block_start + len(block):
-            block_start, block = self._block = start, self._fetch(start, start + _BLOCK)
-        return block[start - block_start : end - block_start]
 
     def has_changed(self) -> bool:
         status = self._storage.status()
         return status is None or status.version != self.version
 
-    def _fetch(self, start: int, end: int) -> bytes:
-        files, path = self._storage.files, self._storage.inner_path
-        return bytes(files.cat_file(path, start=start, end=min(end, self.size)))
+
+class _Object(_UrlFile):
+    """A file in an object store, which serves many ranges at once."""
+
+    _block = 0, b""  # The bytes that were fetched ahead, and where they start.
+
+    def read(self, start: int, size: int) -> bytes:
+        end = min(start + size, self.size)
+        at, block = self._block
+        if end <= start:
+            return b""
+        if not at <= start <= end <= at + len(block):
+            is_small = size < _BLOCK // 4
+            at, stop = start, min(start + _BLOCK, self.size) if is_small else end
+            files, path = self._storage.files, self._storage.inner_path
+            block = bytes(files.cat_file(path, start=at, end=stop))
+            if len(block) > stop - at:  # A web server may ignore the range, and send the file.
+                at, _ = self._block = 0, block
+            elif is_small:
+                self._block = at, block
+        return block[start - at : end - at]
+
+
+class _Stream(_UrlFile):
+    """A file on HDFS, FTP or the like, whose client may have one connection for all its files."""
+
+    allows_threads = False
+    _stream: Any = None
+
+    def read(self, start: int, size: int) -> bytes:
+        size = min(size, self.size - start)
+        if size <= 0:
+            return b""
+        if self._stream is None:
+            self._stream = self._storage.files.open(self._storage.inner_path, "rb")
+        self._stream.seek(start)
+        return bytes(self._stream.read(size))
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+            self._stream = None

@@ -220,14 +220,16 @@ class Reading:
     def _start(self, whole: Transfer, checked: bool) -> list[_Started]:
         file, start, size, address, owner = whole
         if size < _WORTH_A_THREAD:
-            crc = whole.run(checked)
-            return [_Started(start, size, lambda: crc)]
+            return [_run_now(whole, checked)]
         started = []
         for done in range(0, size, TRANSFER_SIZE):
             at = None if address is None else address + done
             part = Transfer(file, start + done, min(TRANSFER_SIZE, size - done), at, owner)
-            result = self._workers.start(part.run, checked, is_remote=file.is_remote)
-            started.append(_Started(part.start, part.size, result))
+            if file.allows_threads:
+                result = self._workers.start(part.run, checked, is_remote=file.is_remote)
+                started.append(_Started(part.start, part.size, result))
+            else:
+                started.append(_run_now(part, checked))
         return started
 
     def _start_runs(self, whole: Transfer, runs: Iterator[tuple[int, int]]) -> list[_Started]:
@@ -261,6 +263,11 @@ class Reading:
                 self._progress(size)
         if self.checked and blob.crc is not None and total != blob.crc:
             self.report(blob.wrong_checksum())
+
+
+def _run_now(transfer: Transfer, checked: bool) -> _Started:
+    crc = transfer.run(checked)
+    return _Started(transfer.start, transfer.size, lambda: crc)
 
 
 def _address(tensor: Any) -> int:

@@ -1,0 +1,109 @@
+"""fsspec file systems that behave unlike an object store. All servers are on 127.0.0.1."""
+
+import contextlib
+import errno
+import functools
+import http.server
+import importlib
+import threading
+
+import fsspec
+import pytest
+import torch
+from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.implementations.memory import MemoryFileSystem
+
+from torchckpt_compat import load_state_dict_from_disk as fetch
+from torchckpt_compat import save_state_dict_to_disk as store
+
+from helpers import our_warnings
+from scenarios import load, same, save
+
+FSSPEC = importlib.import_module("torch.distributed.checkpoint._fsspec_filesystem")
+
+
+def state(step):
+    """Large enough to be read in several parts, with a small tensor behind the large ones."""
+    return {name: torch.arange(size) * step for name, size in zip("abc", (3e6, 2e6, 5.0))}
+
+
+def save_and_load_in_every_way(url):
+    for step in (1, 2):
+        save(state(step), None, writer=FSSPEC.FsspecWriter(f"{url}/folder"))
+        store(state(step), f"{url}/file", overwrite=True)
+        assert same(load(state(0), None, reader=FSSPEC.FsspecReader(f"{url}/folder")), state(step))
+        for name in ("folder", "file"):
+            assert same(fetch(f"{url}/{name}", state(0)), state(step))
+
+
+@contextlib.contextmanager
+def running(serve, stop):
+    thread = threading.Thread(target=serve)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop()
+        thread.join()
+
+
+@pytest.mark.tooling
+def test_arrows_file_systems_which_serve_hdfs(tmp_path):
+    import pyarrow.fs
+
+    class OnArrow(ArrowFSWrapper):
+        protocol = "on-arrow"
+
+        def __init__(self):
+            super().__init__(pyarrow.fs.LocalFileSystem())
+
+    fsspec.register_implementation("on-arrow", OnArrow, clobber=True)
+    save_and_load_in_every_way(f"on-arrow://{tmp_path}")
+    assert len(list((tmp_path / "folder").iterdir())) == 2
+
+
+@pytest.mark.tooling
+def test_ftp_which_has_one_connection(tmp_path):
+    from pyftpdlib import authorizers, handlers, servers
+
+    class Handler(handlers.FTPHandler):
+        authorizer = authorizers.DummyAuthorizer()
+
+    Handler.authorizer.add_user("user", "test", str(tmp_path), "elradfmw")
+    server, is_done = servers.FTPServer(("127.0.0.1", 0), Handler), threading.Event()
+    url = f"ftp://user:test@127.0.0.1:{server.address[1]}"
+
+    def serve():
+        while not is_done.is_set():
+            server.ioloop.loop(0.05, blocking=False)
+        server.close_all()
+
+    with running(serve, is_done.set):
+        save_and_load_in_every_way(url)
+        store({"step": 3}, tmp_path / "file", overwrite=True)  # The client has the old size cached.
+        assert fetch(f"{url}/file") == {"step": 3}
+
+
+@pytest.mark.tooling
+def test_a_web_server_that_ignores_ranges(tmp_path):
+    names = {"pt": "pt?signature=1", "safetensors": "safetensors", "dcp": "dcp/.metadata"}
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    with server, running(server.serve_forever, server.shutdown):
+        for form, name in names.items():
+            store(state(1), tmp_path / form, save_format=form)
+            assert same(fetch(f"http://127.0.0.1:{server.server_port}/{name}", state(0)), state(1))
+
+
+@pytest.mark.parametrize("is_silent", [True, False], ids=["like WebHDFS", "like SMB"])
+def test_a_store_that_does_not_rename_over_a_file(tmp_path, monkeypatch, is_silent):
+    def move(self, source, target, real=MemoryFileSystem.mv):
+        if not self.exists(target):
+            real(self, source, target)
+        elif not is_silent:
+            raise OSError(errno.EEXIST, "File exists")
+
+    monkeypatch.setattr(MemoryFileSystem, "mv", move)
+    messages = our_warnings(lambda: save_and_load_in_every_way(f"memory://{tmp_path.name}"))
+    assert ["does not rename over a file" in message for message in messages] == [True, True]
+    fsspec.filesystem("memory").rm(tmp_path.name, recursive=True)
