@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import functools
+import gzip
 import http.server
 import importlib
+import os
 import threading
 
 import fsspec
@@ -13,10 +15,12 @@ import torch
 from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.memory import MemoryFileSystem
 
+import torchckpt_compat as compat
 from torchckpt_compat import load_state_dict_from_disk as fetch
 from torchckpt_compat import save_state_dict_to_disk as store
+from torchckpt_compat._storage.paths import locate
 
-from helpers import our_warnings
+from helpers import TORCH, our_warnings
 from scenarios import load, same, save
 
 FSSPEC = importlib.import_module("torch.distributed.checkpoint._fsspec_filesystem")
@@ -82,6 +86,9 @@ def test_ftp_which_has_one_connection(tmp_path):
         save_and_load_in_every_way(url)
         store({"step": 3}, tmp_path / "file", overwrite=True)  # The client has the old size cached.
         assert fetch(f"{url}/file") == {"step": 3}
+        with contextlib.closing(locate(f"{url}/file").open()) as file:
+            os.utime(tmp_path / "file", (1e9, 1e9))  # As if another step of that size replaced it.
+            assert file.has_changed()
 
 
 @pytest.mark.tooling
@@ -95,15 +102,47 @@ def test_a_web_server_that_ignores_ranges(tmp_path):
             assert same(fetch(f"http://127.0.0.1:{server.server_port}/{name}", state(0)), state(1))
 
 
+@pytest.fixture
+def in_memory(tmp_path):
+    yield f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").rm(tmp_path.name, recursive=True)
+
+
 @pytest.mark.parametrize("is_silent", [True, False], ids=["like WebHDFS", "like SMB"])
-def test_a_store_that_does_not_rename_over_a_file(tmp_path, monkeypatch, is_silent):
+def test_a_store_that_does_not_rename_over_a_file(in_memory, monkeypatch, is_silent):
     def move(self, source, target, real=MemoryFileSystem.mv):
-        if not self.exists(target):
+        if not (self.exists(target) or source.endswith(stuck)):
             real(self, source, target)
         elif not is_silent:
             raise OSError(errno.EEXIST, "File exists")
 
+    stuck = ()
     monkeypatch.setattr(MemoryFileSystem, "mv", move)
-    messages = our_warnings(lambda: save_and_load_in_every_way(f"memory://{tmp_path.name}"))
-    assert ["does not rename over a file" in message for message in messages] == [True, True]
-    fsspec.filesystem("memory").rm(tmp_path.name, recursive=True)
+    messages = our_warnings(lambda: save_and_load_in_every_way(in_memory))
+    assert ["is replaced in two steps" in message for message in messages] == [True, True]
+    assert len(fsspec.filesystem("memory").find(in_memory)) == 3
+    stuck = ".torchckpt-tmp"  # Now the second step fails.
+    for name, form in (("file", "pt"), ("folder", "dcp")):
+        with pytest.raises(OSError, match=r"be renamed|exists"), pytest.warns(compat.CompatWarning):
+            store(state(3), f"{in_memory}/{name}", True, form)
+        assert same(fetch(f"{in_memory}/{name}"), state(2))
+
+
+@pytest.mark.skipif(TORCH < (2, 8), reason="torch's fsspec classes take no options")
+@pytest.mark.parametrize("kind", ["in dir://", "as the scheme", "that unpacks"])
+def test_a_cache_that_cannot_be_bypassed_is_left_to_torch(tmp_path, kind):
+    folder = save(state(1), tmp_path / "x")
+    local = {"target_protocol": "file"}
+    url, options = {
+        "in dir://": (
+            "dir://x",
+            {"fo": str(tmp_path), "target_protocol": "simplecache", "target_options": local},
+        ),
+        "as the scheme": (f"simplecache://{folder}", local),
+        "that unpacks": (f"simplecache::file://{folder}", {"simplecache": {"compression": "gzip"}}),
+    }[kind]
+    for file in folder.iterdir() if kind == "that unpacks" else ():
+        file.write_bytes(gzip.compress(file.read_bytes(), 1))
+    assert same(load(state(0), None, reader=FSSPEC.FsspecReader(url, **options)), state(1))
+    with pytest.raises(ValueError, match="Leave the cache out"):
+        store(state(2), url, overwrite=True, storage_options=options)

@@ -238,6 +238,25 @@ def test_a_mount_that_serves_an_old_metadata_loses_no_shard(tmp_path, monkeypatc
         assert (step_in(folder), len(names(folder))) == (step, 2)
 
 
+@pytest.mark.parametrize("view", ["one version behind", "missing"])
+def test_a_mount_that_lags_after_the_commit_loses_no_shard(tmp_path, monkeypatch, view):
+    folder = save(state(1), tmp_path / "x")
+    versions, real = [(folder / ".metadata").read_bytes()], LocalStorage.read_all
+
+    def read_all(own):
+        data, version = real(own)
+        if own.name != ".metadata":
+            return data, version
+        versions.extend([data] * (data not in versions))
+        if view == "missing" and len(versions) == 3:
+            raise FileNotFoundError(own.path)
+        return versions[-2], version
+
+    save(state(2), folder)
+    monkeypatch.setattr(LocalStorage, "read_all", read_all)
+    assert step_in(save(state(3), folder)) == 3
+
+
 def test_read_only_files_are_refused():
     """In a child, which gives up root: root may write to any file."""
     done = python("""

@@ -11,6 +11,7 @@ import fsspec
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFile
+from torch.distributed.checkpoint import CheckpointException
 
 import torchckpt_compat as compat
 from torchckpt_compat import load_state_dict_from_disk as fetch
@@ -117,6 +118,16 @@ def test_dcp_load_uses_a_cache_only_while_it_holds_the_stored_step(url):
     with compat.unpatched():
         assert torch.equal(dcp_load(state(0), cached)["w"], state(1)["w"])
     assert same(dcp_load(state(0), cached), state(2))
+    files_of(url).rm_file(f"{url}/x/.metadata")
+    with pytest.raises((OSError, CheckpointException), match="metadata"):
+        dcp_load(state(0), cached)
+
+
+def test_a_cache_does_not_hide_stock_torchs_next_step(tmp_path):
+    for step in (1, 2):
+        with compat.unpatched():
+            save(state(step), tmp_path)
+        assert same(dcp_load(state(0), f"simplecache::file://{tmp_path}"), state(step))
 
 
 def test_a_chain_of_two_paths_is_refused():

@@ -44,15 +44,26 @@ def check_metadata(reader: Any, is_for_one_rank: bool) -> None:
     folder = known.folder_of(reader)
     try:
         data, version = (folder / METADATA).read_all() if folder else (b"", None)
-    except OSError:
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and known.cache_of(reader) is not None:
+            known.bypass_cache(reader)
         return  # Torch's own read fails next, with the error that callers expect.
-    if data and (cache := known.cache_of(reader)) is not None:
-        with cache.open(f"{reader.path}/{METADATA}", "rb") as cached:
-            if cached.read() != data:  # It holds an older step.
-                known.bypass_cache(reader)
     checksums = checksums_in(data, f"{reader.path}/{METADATA}")
+    if data and known.cache_of(reader) is not None and not _cache_is_current(reader, data):
+        known.bypass_cache(reader)
     if data and not is_for_one_rank:
         vars(reader)[_ATTRIBUTE] = tuple(_Opened(str(reader.path), version, crc32(data), checksums))
+
+
+def _cache_is_current(reader: Any, metadata: bytes) -> bool:
+    """Whether the reader's cache holds the save that this `.metadata` from the store belongs to."""
+    path = f"{reader.path}/{METADATA}"
+    # With neither of these, two steps can have the very same `.metadata`.
+    if b"save_id" not in metadata and not checksums_in(metadata, path):
+        return False
+    with contextlib.suppress(Exception), known.cache_of(reader).open(path, "rb") as cached:
+        return cached.read() == metadata
+    return False  # A block cache fails in its own ways on a file that has changed.
 
 
 def checksums_of(reader: Any) -> Checksums:

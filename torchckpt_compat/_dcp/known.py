@@ -6,7 +6,8 @@ from typing import Any
 
 from .._storage.base import Storage
 from .._storage.local import LocalStorage
-from .._storage.paths import beneath_caches, on_file_system
+from .._storage.paths import is_cache, on_file_system
+from .._storage.url import layers_of
 from .._torch.dcp import is_torchs_own
 from .instance_hooks import overrides
 
@@ -30,13 +31,14 @@ def folder_of(reader_or_writer: Any) -> Storage | None:
 def cache_of(reader: Any) -> Any:
     """The caching file system, such as fsspec's `simplecache`, that it reads through, or None."""
     files = getattr(_holder_of_files(reader), "fs", None)
-    return None if beneath_caches(files) is files else files
+    return files if is_cache(files) else None
 
 
 def bypass_cache(reader: Any) -> None:
     """Has the reader go straight to the store from now on."""
     holder = _holder_of_files(reader)
-    holder.fs, reader.path = beneath_caches(holder.fs), str(reader.path).rpartition("::")[2]
+    holder.fs = next(files for files in layers_of(holder.fs) if not is_cache(files))
+    reader.path = str(reader.path).rpartition("::")[2]
 
 
 def _holder_of_files(reader: Any) -> Any:

@@ -36,12 +36,13 @@ _OTHER_FILES = {
 
 def open_checkpoint(storage: Storage, trust: TrustLevel, checked: bool = True) -> Checkpoint:
     """Without `checked`, reads do not compare checksums."""
-    names_a_part = is_part_of_folder(storage.path)  # On a web server, only that shows a folder.
+    # A web server has no folders. There, the URL of `.metadata` is the way to name one.
+    means_folder = is_part_of_folder(storage.path)
     storage = _intended_path(storage)
     kind = storage.kind
     if kind == "other":
         raise CheckpointError(f"{show(storage.path, 1000)} is a device or a pipe, not a file.")
-    if (kind == "folder" or names_a_part) and _is_dcp(storage):
+    if (kind == "folder" or means_folder) and _is_dcp(storage):
         from .folder import Folder  # Importing DCP takes seconds.
 
         return Folder(storage, trust, checked)

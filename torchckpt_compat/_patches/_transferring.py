@@ -26,7 +26,8 @@ def _read(wrapped: Wrapped, reader: Any, args: Args, kwargs: Kwargs) -> Any:
     plan, planner = argument(args, kwargs, 0, "plan"), argument(args, kwargs, 1, "planner")
     folder = known.folder_of(reader)
     is_customised = overrides(reader, "_slice_file") or overrides(planner, *_TENSOR_HOOKS)
-    if folder is None or is_customised or known.cache_of(reader) is not None:
+    wants_cache = known.cache_of(reader) is not None  # Our own reads would go past it.
+    if folder is None or is_customised or wants_cache:
         collector.resume()
         return wrapped(*args, **kwargs)
     checksums = checked_read.checksums_of(reader) if is_acting("checked_load") else None

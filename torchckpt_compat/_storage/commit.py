@@ -11,7 +11,6 @@ import contextlib
 import errno
 import re
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
 
 from .._errors import CheckpointError
 from .._text import show
@@ -26,13 +25,6 @@ _RANK_METADATA = re.compile(r"__\d+\.metadata")  # From a save with `use_collect
 _ANY_OF_TORCHS_NAMES = "*"
 
 
-class _Change(NamedTuple):
-    """The shards that `.metadata` named before a commit, and those that it names after it."""
-
-    old: set[str]
-    new: set[str]
-
-
 class Commit:
     """The coordinator's side of a save, from the claim to the cleaning up."""
 
@@ -41,6 +33,7 @@ class Commit:
         self.claim_name = self._claim.name
         self.token = self._claim.token  # In the shards' names. Empty for torch's own names.
         self._needs_tidying, self._may_be_published = True, False
+        self._committed: set[str] = set()  # The shards that our own `.metadata` names.
         self._before = _listing(folder)
         self._old_shards = self._shards_in_use(self._before)
         refuse_read_only(folder / name for name in self._old_shards.intersection(self._before))
@@ -61,7 +54,7 @@ class Commit:
             )
             self.token = "" if is_first else self.token
             with contextlib.suppress(OSError):
-                self._sweep()  # Makes room, if a dead save left shards.
+                self._sweep(is_published=False)  # Makes room, if a dead save left shards.
         except BaseException:
             self.close(has_failed=False)
             raise
@@ -76,17 +69,16 @@ class Commit:
                 f"{claims.PATIENCE // 60} minutes."
             )
         names = _listing(folder)
-        replaced = _shards_named_in(folder / METADATA)
-        old = replaced | self._shards_in_use(filter(_RANK_METADATA.fullmatch, names))
-        self._removable |= {name for name in old if not _token_of(name)}
+        self._old_shards = self._shards_in_use(names)  # Another save may have committed meanwhile.
+        self._removable |= {name for name in self._old_shards if not _token_of(name)}
         self._inherit_mode(names)
         self._may_be_published = True
         (folder / METADATA).publish(metadata, f"{METADATA}{self.claim_name}", self._sync)
         for name in filter(_RANK_METADATA.fullmatch, names):  # `dcp.load` could fall back on it.
             (folder / name).remove()
-        self._needs_tidying = False
+        self._needs_tidying, self._committed = False, _shards_in_pickle(metadata)
         with self._tidying():
-            self._sweep(_Change(replaced, _shards_in_pickle(metadata)))
+            self._sweep(is_published=True)
             self._remove([self.claim_name])
 
     def close(self, has_failed: bool) -> None:
@@ -101,7 +93,7 @@ class Commit:
             is_last_copy = self._may_be_published and METADATA not in names
             if not is_last_copy and self._shards_in_use([METADATA]).isdisjoint(own):
                 self._remove(own)
-                self._sweep()
+                self._sweep(is_published=False)
                 self._remove([self.claim_name])
 
     @contextlib.contextmanager
@@ -119,7 +111,7 @@ class Commit:
         is_new_shard = bool(_SHARD.fullmatch(name)) and name not in self._before
         return is_new_shard and _token_of(name) == self.token
 
-    def _sweep(self, published: _Change | None = None) -> None:
+    def _sweep(self, is_published: bool) -> None:
         """Removes the shards and drafts that neither `.metadata` nor a running save needs.
 
         It lists, then looks at the claims, then reads `.metadata`. In that order, a save that
@@ -128,15 +120,15 @@ class Commit:
         names = _listing(self._folder)
         running = self._others(names)
         in_use = self._shards_in_use([METADATA])
-        if published and in_use == published.old:  # A cache still serves what we have replaced.
-            in_use = published.new
-        if not published and in_use.isdisjoint(names):
-            return  # With no checkpoint in sight, any file may matter.
+        if is_published:  # A mount's cache may still serve an older `.metadata`, or none.
+            in_use = (in_use - self._old_shards) | self._committed
+        elif in_use.isdisjoint(names):  # With no checkpoint in sight, any file may matter.
+            return
         # With the empty token standing for torch's own names.
-        needed = {*running, *map(_token_of, in_use), *([] if published else [self.token])}
+        needed = {*running, *map(_token_of, in_use), *([] if is_published else [self.token])}
         candidates = (name for name in names if name not in in_use)
         unused = [name for name in candidates if self._is_unused(name, needed, running)]
-        if self._sync and unused and not published:
+        if self._sync and unused and not is_published:
             self._folder.sync()  # A dead save's commit must be durable before the old one goes.
         # Claims first: a save that was wrongly presumed dead then notices, and does not commit.
         self._remove(sorted(unused, key=lambda name: not claims.token_in(name)))

@@ -11,7 +11,7 @@ from .._errors import warn
 from .._text import cause, show
 from .base import Storage
 from .local import LocalStorage
-from .url import UrlStorage
+from .url import UrlStorage, layers_of
 
 METADATA = ".metadata"
 _SUFFIX = re.compile(r"(?<=[^/\\])(\.(pt|pth|ckpt|bin|pkl|safetensors))(\.tar)?$", re.IGNORECASE)
@@ -46,23 +46,32 @@ def locate(path: object, storage_options: Mapping[str, Any] | None = None) -> St
         files, _ = url_to_fs(text, **(storage_options or {}))
     except (ImportError, ValueError) as error:
         raise ValueError(f"The URL {show(text)} cannot be opened ({cause(error)}).") from error
-    return on_file_system(files, text)
+    if (storage := on_file_system(files, text)) is None:
+        raise ValueError(
+            f"The URL {show(text)} goes through a cache that may hold an older step, and that "
+            "cannot be bypassed. Leave the cache out."
+        )
+    return storage
 
 
-def on_file_system(files: Any, url: str) -> Storage:
-    """A `file://` URL needs renames and syncs, as any local path does."""
+def on_file_system(files: Any, url: str) -> Storage | None:
+    """The storage behind any `simplecache::` or its like. None if a cache cannot be bypassed.
+
+    A `file://` URL needs renames and syncs, as any local path does.
+    """
     from fsspec.implementations.local import LocalFileSystem
 
-    files = beneath_caches(files)
+    while "::" in url and is_cache(files) and not files.compression:
+        files = files.fs
+    if any(map(is_cache, layers_of(files))):
+        return None
     storage = UrlStorage(files, url.rstrip("/"))
     return LocalStorage(storage.inner_path) if type(files) is LocalFileSystem else storage
 
 
-def beneath_caches(files: Any) -> Any:
-    """The file system behind a `simplecache::` or its like, which may hold an older step."""
-    while hasattr(files, "pop_from_cache"):
-        files = files.fs
-    return files
+def is_cache(files: Any) -> bool:
+    """Whether a file system is one of fsspec's that keep local copies of another's files."""
+    return hasattr(files, "pop_from_cache")
 
 
 def without_suffix(path: str) -> str:

@@ -9,14 +9,21 @@ import glob
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from .._errors import warn
+from .._text import show
 from .base import File, Status, Storage
-from .local import warn_not_atomic
 from .progress import watched
 
 _BLOCK = 1 << 20  # Small reads fetch this many bytes, because the next one is usually near.
 # The names under which stores report a file's time and its version.
 _TIMES = ("LastModified", "last_modified", "mtime", "created")
-_VERSIONS = ("ETag", "etag", "generation", *_TIMES)
+_VERSIONS = ("ETag", "etag", "generation", *_TIMES, "modify", "modificationTime", "Last-Modified")
+
+
+def layers_of(files: Any) -> list[Any]:
+    """A file system, and then each one that it wraps."""
+    inner = getattr(files, "fs", None)
+    return [files] if inner is None else [files, *layers_of(inner)]
 
 
 class UrlStorage(Storage):
@@ -25,9 +32,10 @@ class UrlStorage(Storage):
         self.files, self.path = files, path
         # The last link of a chained URL, such as `simplecache::s3://bucket/name`, is the path.
         self.inner_path = files._strip_protocol(path.rpartition("::")[2])
-        # The object stores are asynchronous. So is `dir://`, whatever file system it wraps.
-        wrapped = getattr(files, "fs", files)
-        self.is_object_store = files.async_impl and getattr(wrapped, "async_impl", False)
+        # Object stores and web servers, which are fsspec's asynchronous file systems, serve ranges
+        # to many threads and take an upload in one step. A wrapper such as `dir://` always calls
+        # itself asynchronous, so the file system in it must be so too.
+        self._is_async = all(getattr(own, "async_impl", False) for own in layers_of(files))
 
     def at(self, path: str) -> UrlStorage:
         return UrlStorage(self.files, path)
@@ -56,12 +64,12 @@ class UrlStorage(Storage):
         return [path.rstrip("/").rpartition("/")[2] for path in paths if path.strip("/") != own]
 
     def open(self) -> File:
-        return _Object(self) if self.is_object_store else _Stream(self)
+        return _RangedFile(self) if self._is_async else _StreamedFile(self)
 
     @contextlib.contextmanager
     def create(self, sync: bool = True) -> Iterator[BinaryIO]:
         """Closing an upload commits it, also after an error, so the commit is made by hand."""
-        is_upload = self.is_object_store
+        is_upload = self._is_async
         file = self.files.open(self.inner_path, "wb", autocommit=not is_upload)
         try:
             yield watched(file)
@@ -82,7 +90,7 @@ class UrlStorage(Storage):
 
         An object store does that for any upload.
         """
-        if self.is_object_store:
+        if self._is_async:
             yield self
             return
         draft = self.at(f"{self.parent.path}/{draft_name}")
@@ -93,24 +101,37 @@ class UrlStorage(Storage):
                 draft.remove()
             raise
         try:
-            self._take(draft)
+            draft._rename_to(self)
         except OSError as error:
             if not (isinstance(error, FileExistsError) or error.errno == errno.EEXIST):
                 raise
         if draft.kind:  # SMB refuses to rename over a file, and WebHDFS does so in silence.
-            warn_not_atomic(self.path, "its file system does not rename over a file")
-            self.remove()
-            self._take(draft)
+            self._replace_in_two_steps(draft)
+
+    def _replace_in_two_steps(self, draft: UrlStorage) -> None:
+        """Moves this file aside first, and puts it back if the draft does not take its place."""
+        warn(
+            f"{show(self.path, 1000)} is replaced in two steps, because its file system does not "
+            "rename over a file. A save that dies between them leaves it under a hidden name."
+        )
+        aside = self.at(f"{draft.path}.old")
+        self._rename_to(aside)
+        try:
+            draft._rename_to(self)
             if draft.kind:
                 raise OSError(errno.EIO, "The file could not be renamed", draft.path)
+        except BaseException:
+            aside._rename_to(self)
+            raise
+        aside.remove()
 
-    def _take(self, draft: UrlStorage) -> None:
-        if glob.has_magic(draft.inner_path):  # `mv` would take the name for a pattern.
-            self.files.cp_file(draft.inner_path, self.inner_path)
-            draft.remove()
+    def _rename_to(self, target: UrlStorage) -> None:
+        if glob.has_magic(self.inner_path):  # `mv` would take the name for a pattern.
+            self.files.cp_file(self.inner_path, target.inner_path)
+            self.remove()
         else:
-            self.files.mv(draft.inner_path, self.inner_path)
-        self._forget()
+            self.files.mv(self.inner_path, target.inner_path)
+        target._forget()
 
     def publish(self, data: bytes, draft_name: str, sync: bool) -> None:
         with self.replacing(draft_name) as draft, draft.create() as file:
@@ -134,7 +155,8 @@ class UrlStorage(Storage):
     def _forget(self) -> None:
         """The process shares one cache of listings, which never expires by itself."""
         self.files.invalidate_cache(self.inner_path)
-        self.files.invalidate_cache(self.inner_path.rpartition("/")[0] or "/")  # It lists this one.
+        # FTP takes a file's status from the cached listing of its folder.
+        self.files.invalidate_cache(self.inner_path.rpartition("/")[0] or "/")
 
 
 class _UrlFile(File):
@@ -152,8 +174,8 @@ class _UrlFile(File):
         return status is None or status.version != self.version
 
 
-class _Object(_UrlFile):
-    """A file in an object store, which serves many ranges at once."""
+class _RangedFile(_UrlFile):
+    """A file in an object store or on a web server, which serves many ranges at once."""
 
     _block = 0, b""  # The bytes that were fetched ahead, and where they start.
 
@@ -168,13 +190,13 @@ class _Object(_UrlFile):
             files, path = self._storage.files, self._storage.inner_path
             block = bytes(files.cat_file(path, start=at, end=stop))
             if len(block) > stop - at:  # A web server may ignore the range, and send the file.
-                at, _ = self._block = 0, block
-            elif is_small:
+                at = 0
+            if is_small or len(block) == self.size > size:
                 self._block = at, block
         return block[start - at : end - at]
 
 
-class _Stream(_UrlFile):
+class _StreamedFile(_UrlFile):
     """A file on HDFS, FTP or the like, whose client may have one connection for all its files."""
 
     allows_threads = False
