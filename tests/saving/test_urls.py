@@ -99,13 +99,24 @@ def test_one_call_files(url, form):
 def test_a_cache_in_the_url_never_gives_or_keeps_an_older_step(url, cache):
     cached = f"{cache}::{url}"
     for step in (1, 2, 3):
-        dcp_save(state(step), f"{cached}/x")
+        dcp_save(state(step), f"{url if url.startswith('s3') else cached}/x")  # See the next test.
         store(state(step), f"{cached}/folder", True, "dcp")
         store(state(step), f"{cached}/file", True)
         for root in (cached, url):
             assert same(dcp_load(state(0), f"{root}/x"), state(step))
             assert all(same(fetch(f"{root}/{n}"), state(step)) for n in ("x", "folder", "file"))
     assert len(names(url)) == 5
+
+
+@needs_s3
+@pytest.mark.parametrize("url", ["s3"], indirect=True)
+@pytest.mark.parametrize("patches", [compat.patched, compat.unpatched])
+def test_dcp_save_through_a_cache_on_s3_fails_as_on_stock_torch_and_loses_nothing(url, patches):
+    """Torch's writer takes the cache's name for a part of the bucket's."""
+    dcp_save(state(1), f"{url}/x")
+    with patches(), refused("Bucket create failed"):
+        dcp_save(state(2), f"simplecache::{url}/x")
+    assert same(dcp_load(state(0), f"{url}/x"), state(1))
 
 
 def test_dcp_load_uses_a_cache_only_while_it_holds_the_stored_step(url):
