@@ -5,7 +5,6 @@ import errno
 import functools
 import gzip
 import http.server
-import importlib
 import os
 import threading
 
@@ -21,9 +20,8 @@ from torchckpt_compat import save_state_dict_to_disk as store
 from torchckpt_compat._storage.paths import locate
 
 from helpers import TORCH, our_warnings
-from scenarios import load, same, save
-
-FSSPEC = importlib.import_module("torch.distributed.checkpoint._fsspec_filesystem")
+from scenarios import same, save
+from urls import dcp_load, dcp_save
 
 
 def state(step):
@@ -33,9 +31,9 @@ def state(step):
 
 def save_and_load_in_every_way(url):
     for step in (1, 2):
-        save(state(step), None, writer=FSSPEC.FsspecWriter(f"{url}/folder"))
+        dcp_save(state(step), f"{url}/folder")
         store(state(step), f"{url}/file", overwrite=True)
-        assert same(load(state(0), None, reader=FSSPEC.FsspecReader(f"{url}/folder")), state(step))
+        assert same(dcp_load(state(0), f"{url}/folder"), state(step))
         for name in ("folder", "file"):
             assert same(fetch(f"{url}/{name}", state(0)), state(step))
 
@@ -143,6 +141,6 @@ def test_a_cache_that_cannot_be_bypassed_is_left_to_torch(tmp_path, kind):
     }[kind]
     for file in folder.iterdir() if kind == "that unpacks" else ():
         file.write_bytes(gzip.compress(file.read_bytes(), 1))
-    assert same(load(state(0), None, reader=FSSPEC.FsspecReader(url, **options)), state(1))
+    assert same(dcp_load(state(0), url, **options), state(1))
     with pytest.raises(ValueError, match="Leave the cache out"):
         store(state(2), url, overwrite=True, storage_options=options)

@@ -1,7 +1,6 @@
 """Everything on fsspec URLs: `memory://` always, and S3 if `TEST_S3_ENDPOINT` names a server."""
 
 import errno
-import importlib
 import json
 import os
 import sys
@@ -20,9 +19,9 @@ from torchckpt_compat._cli import main
 
 from helpers import ROOT, flip, refused, run
 from ranks import shard
-from scenarios import load, same, save
+from scenarios import same, save
+from urls import dcp_load, dcp_save
 
-FSSPEC = importlib.import_module("torch.distributed.checkpoint._fsspec_filesystem")
 needs_s3 = pytest.mark.skipif("TEST_S3_ENDPOINT" not in os.environ, reason="needs `make test-s3`")
 LARGE = torch.arange(3_000_000.0)  # Above the 5 MiB from which S3 takes an upload in parts.
 
@@ -48,14 +47,6 @@ def names(url):
 
 def state(step):
     return {"w": LARGE * step, "c": {"t": torch.full((2,), step), "step": step}}
-
-
-def dcp_save(values, url):
-    save(values, None, writer=FSSPEC.FsspecWriter(url))
-
-
-def dcp_load(values, url):
-    return load(values, None, reader=FSSPEC.FsspecReader(url))
 
 
 class Fails:

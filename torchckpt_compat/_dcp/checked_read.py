@@ -49,17 +49,18 @@ def check_metadata(reader: Any, is_for_one_rank: bool) -> None:
             known.bypass_cache(reader)
         return  # Torch's own read fails next, with the error that callers expect.
     checksums = checksums_in(data, f"{reader.path}/{METADATA}")
-    if data and known.cache_of(reader) is not None and not _cache_is_current(reader, data):
+    has_cache = known.cache_of(reader) is not None
+    if data and has_cache and not _cache_is_current(reader, data, checksums):
         known.bypass_cache(reader)
     if data and not is_for_one_rank:
         vars(reader)[_ATTRIBUTE] = tuple(_Opened(str(reader.path), version, crc32(data), checksums))
 
 
-def _cache_is_current(reader: Any, metadata: bytes) -> bool:
+def _cache_is_current(reader: Any, metadata: bytes, checksums: Checksums) -> bool:
     """Whether the reader's cache holds the save that this `.metadata` from the store belongs to."""
     path = f"{reader.path}/{METADATA}"
     # With neither of these, two steps can have the very same `.metadata`.
-    if b"save_id" not in metadata and not checksums_in(metadata, path):
+    if b"save_id" not in metadata and not checksums:
         return False
     with contextlib.suppress(Exception), known.cache_of(reader).open(path, "rb") as cached:
         return cached.read() == metadata

@@ -8,7 +8,7 @@ from .._storage.base import Storage
 from .._storage.local import LocalStorage
 from .._storage.paths import is_cache, on_file_system
 from .._storage.url import layers_of
-from .._torch.dcp import is_torchs_own
+from .._torch.dcp import holder_of_files, is_torchs_own
 from .instance_hooks import overrides
 
 
@@ -30,21 +30,15 @@ def folder_of(reader_or_writer: Any) -> Storage | None:
 
 def cache_of(reader: Any) -> Any:
     """The caching file system, such as fsspec's `simplecache`, that it reads through, or None."""
-    files = getattr(_holder_of_files(reader), "fs", None)
+    files = getattr(holder_of_files(reader), "fs", None)
     return files if is_cache(files) else None
 
 
 def bypass_cache(reader: Any) -> None:
     """Has the reader go straight to the store from now on."""
-    holder = _holder_of_files(reader)
+    holder = holder_of_files(reader)
     holder.fs = next(files for files in layers_of(holder.fs) if not is_cache(files))
     reader.path = str(reader.path).rpartition("::")[2]
-
-
-def _holder_of_files(reader: Any) -> Any:
-    """From 2.3, an object of torch's stands between the reader and fsspec's file system."""
-    files = getattr(reader, "fs", None)
-    return files if hasattr(files, "create_stream") else reader
 
 
 def writes_torch_items(writer: Any) -> bool:

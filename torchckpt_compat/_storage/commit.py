@@ -33,7 +33,6 @@ class Commit:
         self.claim_name = self._claim.name
         self.token = self._claim.token  # In the shards' names. Empty for torch's own names.
         self._needs_tidying, self._may_be_published = True, False
-        self._committed: set[str] = set()  # The shards that our own `.metadata` names.
         self._before = _listing(folder)
         self._old_shards = self._shards_in_use(self._before)
         refuse_read_only(folder / name for name in self._old_shards.intersection(self._before))
@@ -54,7 +53,7 @@ class Commit:
             )
             self.token = "" if is_first else self.token
             with contextlib.suppress(OSError):
-                self._sweep(is_published=False)  # Makes room, if a dead save left shards.
+                self._sweep()  # Makes room, if a dead save left shards.
         except BaseException:
             self.close(has_failed=False)
             raise
@@ -76,9 +75,9 @@ class Commit:
         (folder / METADATA).publish(metadata, f"{METADATA}{self.claim_name}", self._sync)
         for name in filter(_RANK_METADATA.fullmatch, names):  # `dcp.load` could fall back on it.
             (folder / name).remove()
-        self._needs_tidying, self._committed = False, _shards_in_pickle(metadata)
+        self._needs_tidying = False
         with self._tidying():
-            self._sweep(is_published=True)
+            self._sweep(published=metadata)
             self._remove([self.claim_name])
 
     def close(self, has_failed: bool) -> None:
@@ -93,7 +92,7 @@ class Commit:
             is_last_copy = self._may_be_published and METADATA not in names
             if not is_last_copy and self._shards_in_use([METADATA]).isdisjoint(own):
                 self._remove(own)
-                self._sweep(is_published=False)
+                self._sweep()
                 self._remove([self.claim_name])
 
     @contextlib.contextmanager
@@ -111,8 +110,10 @@ class Commit:
         is_new_shard = bool(_SHARD.fullmatch(name)) and name not in self._before
         return is_new_shard and _token_of(name) == self.token
 
-    def _sweep(self, is_published: bool) -> None:
+    def _sweep(self, published: bytes | None = None) -> None:
         """Removes the shards and drafts that neither `.metadata` nor a running save needs.
+
+        `published` is this save's own `.metadata`, once it is committed.
 
         It lists, then looks at the claims, then reads `.metadata`. In that order, a save that
         ends meanwhile is seen either as running or as committed.
@@ -120,15 +121,15 @@ class Commit:
         names = _listing(self._folder)
         running = self._others(names)
         in_use = self._shards_in_use([METADATA])
-        if is_published:  # A mount's cache may still serve an older `.metadata`, or none.
-            in_use = (in_use - self._old_shards) | self._committed
+        if published is not None:  # A mount's cache may still serve an older `.metadata`, or none.
+            in_use = (in_use - self._old_shards) | _shards_in_pickle(published)
         elif in_use.isdisjoint(names):  # With no checkpoint in sight, any file may matter.
             return
         # With the empty token standing for torch's own names.
-        needed = {*running, *map(_token_of, in_use), *([] if is_published else [self.token])}
+        needed = {*running, *map(_token_of, in_use), *([self.token] if published is None else [])}
         candidates = (name for name in names if name not in in_use)
         unused = [name for name in candidates if self._is_unused(name, needed, running)]
-        if self._sync and unused and not is_published:
+        if self._sync and unused and published is None:
             self._folder.sync()  # A dead save's commit must be durable before the old one goes.
         # Claims first: a save that was wrongly presumed dead then notices, and does not commit.
         self._remove(sorted(unused, key=lambda name: not claims.token_in(name)))

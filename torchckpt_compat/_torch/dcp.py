@@ -46,9 +46,14 @@ def new_writer(files: Any, path: str) -> Any:
     if files is None:
         return _filesystem().FileSystemWriter(path)
     writer = importlib.import_module(f"{_DCP}._fsspec_filesystem").FsspecWriter("memory://")
-    owner = writer.fs if hasattr(writer.fs, "create_stream") else writer
-    owner.fs, writer.path = files, path
+    holder_of_files(writer).fs, writer.path = files, path
     return writer
+
+
+def holder_of_files(reader_or_writer: Any) -> Any:
+    """The object whose `fs` is fsspec's file system. From 2.3, one of torch's stands between."""
+    files = getattr(reader_or_writer, "fs", None)
+    return files if hasattr(files, "create_stream") else reader_or_writer
 
 
 def shards_of(writer: Any, plan: Any) -> list[tuple[str, list[Any]]]:
