@@ -45,12 +45,44 @@ def training(weights):
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_weights_that_change_during_a_save_leave_a_checkpoint_that_loads(tmp_path, writer):
-    if TORCH < (2, 2) and writer != "dcp.save":
-        pytest.skip("torch 2.1 hands its zip writer a bare address")
     with training(weights := torch.ones(SIZE)):
         for _ in range(5):
             WRITERS[writer]({"w": weights}, tmp_path / "x")
             assert fetch(tmp_path / "x")["w"].all()
+
+
+@pytest.mark.parametrize("largest_copy", [SIZE * 4, 1024])
+def test_shared_weights_that_another_process_changes_leave_checkpoints_that_load(
+    tmp_path, largest_copy
+):
+    if TORCH < (2, 2):
+        pytest.skip("torch 2.1 hands its zip writer a bare address")
+    done = python(f"""
+        import os, signal
+        import torch, torch.distributed.checkpoint as dcp, torchckpt_compat as compat
+        from torchckpt_compat._formats import steady_zip
+        os.chdir({str(tmp_path)!r})
+        steady_zip._LARGEST_COPY = {largest_copy}
+        torch.set_num_threads(1)
+        state = {{"w": torch.ones({SIZE}).share_memory_()}}
+        if not (trainer := os.fork()):
+            signal.alarm(60)
+            while True:
+                state["w"].add_(1)
+        try:
+            compat.uninstall("speed")
+            for _ in range(3):
+                torch.save(state, "path.pt")
+                with open("stream.pt", "wb") as stream:
+                    torch.save(state, stream)
+                dcp.save_state_dict(state, dcp.FileSystemWriter("folder"), no_dist=True)
+                for name in ("path.pt", "stream.pt", "folder"):
+                    assert compat.load_state_dict_from_disk(name)["w"].all()
+        finally:
+            os.kill(trainer, signal.SIGKILL)
+        print(state["w"].max().item() > 1)
+    """)
+    assert done.stdout.split() == ["True"]
 
 
 def test_a_template_that_changes_during_a_load_is_not_called_damage(tmp_path):

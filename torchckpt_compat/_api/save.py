@@ -26,7 +26,6 @@ from .._storage.paths import is_part_of_folder, locate, warn_about_safetensors_n
 from .._text import listing, show
 from .._torch.tensors import is_sharded
 from .._transfer import staging
-from .._transfer.writing import copied_before_writing
 from .._tree import marks
 from .._tree.compact import compacted
 from .._tree.marks import Opaque, without_opaque
@@ -202,7 +201,7 @@ def write_file(
         if tensors is not None:
             return write_safetensors(tensors, file)
         state = compacted(state)
-        with plain_os_errors(), copied_before_writing(reachable(state)):
+        with plain_os_errors():
             if not records:
                 return torch.save(state, file)
             with torch.serialization._open_zipfile_writer(file) as archive:

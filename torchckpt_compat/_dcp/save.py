@@ -412,8 +412,11 @@ def write_data(
     """Takes the place of the `write_data` of torch's own writer, which Megatron calls by itself."""
     resume_collector()
     call = SaveCall.using(planner)
+    is_live = not (call and call.is_staged)
+    if is_live and getattr(writer, "per_thread_copy_ahead", True):  # With 0, nor does torch wait.
+        staging.finish_queued_work()
     values = call.planner_with_pickles() if call else planner
-    return write_plan(writer, plan, planner, values, torchs_write, not (call and call.is_staged))
+    return write_plan(writer, plan, planner, values, torchs_write)
 
 
 def finish(

@@ -19,7 +19,7 @@ from .._torch.serialization import can_pickle, saves_as_usual
 from .._transfer import staging
 from .._transfer.checksum import crc32
 from .._transfer.workers import Workers
-from .._transfer.writing import Writing, copied_before_writing
+from .._transfer.writing import Writing
 from . import recognise
 
 if TYPE_CHECKING:
@@ -36,48 +36,27 @@ def write_plan(
     planner: SavePlanner,
     values: SavePlanner,
     torchs_write: Callable[..., torch.futures.Future],
-    is_live: bool,
 ) -> torch.futures.Future:
     """Writes one rank's items, directly or through torch's own `write_data`.
 
-    `values` stands for the planner, and has any pickles that were made already. `is_live` says
-    that the state is no staged copy, so that something else may still be writing to it.
+    `values` stands for the planner, and has any pickles that were made already.
     """
-    if is_live and getattr(writer, "per_thread_copy_ahead", True):  # With 0, nor does torch wait.
-        staging.finish_queued_work()
-    is_direct = is_acting("direct_write")
-    results = _write_directly(writer, plan, planner, values, is_live) if is_direct else None
-    if results is not None:
-        future = torch.futures.Future()
-        future.set_result(results)
-        return future
-    state = getattr(planner, "state_dict", None)
-    with copied_before_writing(state.values() if is_live and isinstance(state, dict) else ()):
+    if not is_acting("direct_write"):
         return torchs_write(plan, values)
-
-
-def _write_directly(
-    writer: FileSystemWriter,
-    plan: SavePlan,
-    planner: SavePlanner,
-    values: SavePlanner,
-    is_live: bool,
-) -> list[WriteResult] | None:
-    """Torch's write results, each with its checksum. None if torch has to write the plan."""
     folder, reason = recognise.folder_of(writer), _why_torch_must_write(writer, plan, planner)
     if folder is None or reason:
         stepped_aside("direct_write", reason or f"the writer: {recognise.UNKNOWN_STORAGE}")
-        return None
+        return torchs_write(plan, values)
     # By the `id()` of the write item.
     tensors = {id(i): planner.resolve_data(i) for i in plan.items if i.tensor_data is not None}
-    odd = {key: tensor for key, tensor in tensors.items() if not _is_writable(tensor)}
-    with copied_before_writing(odd.values() if is_live else ()):
-        results = _write_shards(folder, writer, plan, values, tensors, odd.keys())
+    odd = {key for key, tensor in tensors.items() if not _is_writable(tensor)}
+    future = torch.futures.Future()
+    future.set_result(_write_shards(folder, writer, plan, values, tensors, odd))
     devices = Counter(tensor.device.type for key, tensor in tensors.items() if key not in odd)
     report_transfers("direct_write", devices, "wrote {} straight from memory")
     if keys := [item.index.fqn for item in plan.items if id(item) in odd]:
         stepped_aside("direct_write", f"{listing(keys)} is no ordinary tensor")
-    return results
+    return future
 
 
 def _is_writable(tensor: torch.Tensor) -> bool:
@@ -128,7 +107,10 @@ def _write_shards(
     tensors: dict[int, torch.Tensor],
     left_to_torch: Collection[int],
 ) -> list[WriteResult]:
-    """Items go by their `id()`. Those that are left to torch go through `torch.save`."""
+    """Returns torch's write results, each with its checksum.
+
+    Items go by their `id()`. Those that are left to torch go through `torch.save`.
+    """
     pinned = is_acting("cuda_transfer") and any(tensor.is_cuda for tensor in tensors.values())
 
     def write_item(item: WriteItem, writing: Writing) -> int | None:

@@ -1,20 +1,24 @@
-"""Keeps the checksums of a `torch.save` true while other threads change its tensors.
+"""Keeps the checksums of a `torch.save` true while other threads or processes change its tensors.
 
 Torch's zip writer reads memory once for the checksum and once for the write. So it is handed a
-copy of each storage. One that is too large to copy gets its checksum from the bytes that were
-written, which is possible because a zip file has the checksum after the data.
+copy of each storage that may change. One that is too large to copy gets its checksum from the
+bytes that were written, which is possible because a zip file has the checksum after the data.
 """
 
 from __future__ import annotations
 
 import contextlib
+import os
 import struct
+import threading
 from typing import IO, Any
 
 import torch
 
 from .._storage.local import LocalFile
+from .._torch.serialization import saves_as_usual
 from .._transfer.checksum import crc32
+from .._transfer.reading import Transfer
 from .._transfer.staging import memory_at, move
 from .zip_archive import CENTRAL, ENTRY, ZipArchive
 
@@ -28,16 +32,19 @@ class SteadyWriter:
 
     def __init__(self, torchs: Any, stream: SteadyStream | None = None) -> None:
         self._torchs, self._stream = torchs, stream
-        self._copy = torch.UntypedStorage(0)
+        self._has_threads = threading.active_count() > 1
+        self._copy: torch.UntypedStorage | None = None
         self._uncopied: list[str] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._torchs, name)
 
     def write_record(self, name: str, data: Any, size: int) -> None:
-        live = live_memory(data, size)
+        """Hands torch a copy of memory that may change, or notes that its checksum may be wrong."""
+        may_change = self._has_threads or (type(data) is torch.UntypedStorage and data.is_shared())
+        live = live_memory(data, size) if may_change and saves_as_usual() else None
         if live is not None and size <= _LARGEST_COPY:
-            if self._copy.nbytes() < size:
+            if self._copy is None or self._copy.nbytes() < size:
                 self._copy = torch.UntypedStorage(size)
             move(memory_at(self._copy.data_ptr(), size), live)
             data = self._copy.data_ptr() if type(data) is int else self._copy
@@ -49,15 +56,14 @@ class SteadyWriter:
 
     def mend(self, path: str) -> None:
         """Corrects the checksums of the records that were not copied, in the finished file."""
-        if not self._uncopied:
+        if not (self._uncopied and os.path.isfile(path)):
             return
         with contextlib.closing(LocalFile(path)) as file:
             archive, checksums, ends = ZipArchive(file, 0, file.size), {}, {}
             for blob in map(archive.blob, self._uncopied):
-                crc, start = 0, blob.locate()[1]
-                for done in range(0, blob.size, _PIECE):
-                    crc = crc32(file.read(start + done, min(_PIECE, blob.size - done)), crc)
-                if crc != blob.crc:
+                start = blob.locate()[1]
+                crc = Transfer(file, start, blob.size, None).run(checked=True)
+                if crc not in (None, blob.crc):
                     checksums[blob.name], ends[blob.name] = crc, start + blob.size
             directory = file.read(archive.directory_start, file.size)
         if checksums:
@@ -90,6 +96,7 @@ class SteadyStream:
         self._name, self._size = name, size
 
     def write(self, data: memoryview) -> Any:
+        """Notes the checksum of the expected data, and puts it into the two parts that hold it."""
         if len(data) == self._size:
             self._size, self._crc = -1, 0
             for done in range(0, len(data), _PIECE):

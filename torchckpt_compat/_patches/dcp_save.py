@@ -18,7 +18,6 @@ from .._engine.call import acted, stepped_aside
 from .._engine.patch import Patch, Releases, runs_while_attached
 from .._text import cause, count
 from .._torch.dcp import changes_streams
-from .._transfer.writing import SteadyRecords
 from .._tree.containers import substitute
 from .._tree.marks import Opaque
 from .calls import DCP, Args, Kwargs, Wrapped, argument, before_2_2, replaced
@@ -69,14 +68,6 @@ def _write_item(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) 
 def _finish(wrapped: Wrapped, writer: Any, args: Args, kwargs: Kwargs) -> Any:
     metadata, results = argument(args, kwargs, 0, "metadata"), argument(args, kwargs, 1, "results")
     return finish(writer, metadata, results, lambda: wrapped(*args, **kwargs))
-
-
-@runs_while_attached
-def _pickle(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
-    """It runs in the threads of torch's writer too, where no call has frozen the patches."""
-    records = SteadyRecords(argument(args, kwargs, 1, "zip_file"))
-    args, kwargs = replaced(args, kwargs, 1, "zip_file", records)
-    return wrapped(*args, **kwargs)
 
 
 def _async_save(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
@@ -158,7 +149,6 @@ GUARDED_SAVE = {
     **{f"{writer}.finish": _finish for writer in _WRITERS},
     f"{DCP}.filesystem:_write_files_from_queue": _writer_thread,
     f"{DCP}._fsspec_filesystem:_write_files_from_queue": _writer_thread,
-    "torch.serialization:_save": _pickle,
 }
 STAGE_MARKS = {f"{DCP}.state_dict_saver:_offload_state_dict_to_cpu": _stage_marks}
 

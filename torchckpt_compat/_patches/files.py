@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +23,6 @@ from .._storage.drafts import Replacement, check_step_of_file, create_quickly
 from .._storage.local import LocalStorage, is_replaceable, is_scratch_file, why_writes_fail
 from .._storage.paths import warn_about_safetensors_name
 from .._text import show
-from .._torch.serialization import saves_as_usual
 from .calls import Args, Kwargs, Wrapped, argument, path_of, saved_by_torch
 from .dcp_load import AROUND_LOAD, READ_DATA
 from .dcp_save import GUARDED_SAVE
@@ -145,31 +143,28 @@ class _NewZip:
 
 @contextlib.contextmanager
 def _zip_file(open_zip: Wrapped, path: str, patch: str | None) -> Iterator[Any]:
+    """Torch's zip writer on a path. `patch` is the one that gives it a draft, if any does."""
     with _place_to_write(path, patch) as place:
         try:
             with open_zip(place) as writer:
-                steady = SteadyWriter(writer) if _may_change() else None
-                yield steady or writer
+                yield (steady := SteadyWriter(writer))
         except RuntimeError as error:
             if is_failed_write(error) and (reason := why_writes_fail(place)):
                 raise FailedWriteError(reason.errno, reason.strerror, path) from error
             raise
         if patch is not None:
             require_whole(place, path)
-        if steady is not None and os.path.isfile(place):
-            steady.mend(place)
+        steady.mend(place)
 
 
 @contextlib.contextmanager
 def _zip_stream(open_zip: Wrapped, stream: Any) -> Iterator[Any]:
-    # A DCP save guards its items itself, and torch has an error for what is no stream.
-    is_steadied = _may_change() and callable(getattr(stream, "write", 0)) and not saved_by_torch()
-    steady = SteadyStream(stream) if is_steadied else None
-    try:
-        with open_zip(stream if steady is None else steady) as writer:
-            yield writer if steady is None else SteadyWriter(writer, steady)
-            if steady is not None:
-                steady.is_closing = True
+    """Torch's zip writer on a stream, as for each item that torch writes in a DCP save."""
+    steady = SteadyStream(stream)
+    try:  # Torch has its own error for what is no stream.
+        with open_zip(steady if callable(getattr(stream, "write", None)) else stream) as writer:
+            yield SteadyWriter(writer, steady)
+            steady.is_closing = True
     except RuntimeError as error:
         if is_failed_write(error) and isinstance(reason := error.__context__, OSError):
             raise FailedWriteError(*reason.args) from reason
@@ -180,11 +175,6 @@ def _zip_stream(open_zip: Wrapped, stream: Any) -> Iterator[Any]:
 def _old_file(open_file: Wrapped, path: str) -> Iterator[Any]:
     with _place_to_write(path, _patch_for(path)) as place, open_file(place, "wb") as file:
         yield file
-
-
-def _may_change() -> bool:
-    """Whether another thread could make the checksums untrue, by changing a tensor."""
-    return threading.active_count() > 1 and saves_as_usual()
 
 
 @contextlib.contextmanager

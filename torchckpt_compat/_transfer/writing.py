@@ -6,24 +6,20 @@ one copy of it, which is made a piece at a time.
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from typing import BinaryIO
 
 import torch
 
-from .._torch.tensors import contiguous_strides, has_storage, local_pieces
+from .._torch.tensors import contiguous_strides
 from . import staging
 from .checksum import crc32, joined
 from .reading import TRANSFER_SIZE
 from .workers import Workers
 
 _WORTH_A_THREAD = 1 << 20
-_LARGEST_MAPPED_COPY = 128 << 20
 _PIECES_AHEAD = 4  # How many copies threads may have ready for the stream.
-_may_change: list[set[int]] = []  # For each running save, the addresses of its live storages.
 
 
 class Writing:
@@ -82,62 +78,25 @@ def _copy(piece: memoryview, source: memoryview) -> int:
     return crc32(piece[: len(source)])
 
 
-class SteadyRecords:
-    """Stands for torch's zip writer, which reads memory once to check it and once to write it.
-
-    It is handed a copy of each storage that another thread or process may be changing.
-    """
-
-    def __init__(self, zip_writer: Any) -> None:
-        self._zip_writer = zip_writer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._zip_writer, name)
-
-    def write_record(self, name: str, data: Any, size: int) -> None:
-        is_storage = type(data) is torch.UntypedStorage
-        if is_storage and (data.is_shared() or any(data.data_ptr() in a for a in _may_change)):
-            is_mapped_file = getattr(data, "filename", None)  # It may be larger than the memory.
-            data = data if is_mapped_file and size > _LARGEST_MAPPED_COPY else data.clone()
-        self._zip_writer.write_record(name, data, size)
-
-
-@contextlib.contextmanager
-def copied_before_writing(values: Iterable[Any]) -> Iterator[None]:
-    """If this process has other threads, has `SteadyRecords` copy these values' tensors too."""
-    parts = values if threading.active_count() > 1 else ()
-    tensors = [part for part in parts if isinstance(part, torch.Tensor)]
-    addresses = set()
-    for tensor in tensors:
-        with contextlib.suppress(RuntimeError, ValueError):  # As for a lazy module's tensors.
-            pieces = [piece.tensor for piece in local_pieces(tensor)]
-            addresses |= {t.untyped_storage().data_ptr() for t in pieces if has_storage(t)}
-    try:
-        _may_change.append(addresses)
-        yield
-    finally:
-        _may_change.remove(addresses)
-
-
-def host_copy(tensor: Any, buffers: list[Any], workers: Workers) -> Any:
+def host_copy(tensor: torch.Tensor, buffers: list[torch.Tensor], workers: Workers) -> torch.Tensor:
     """A contiguous copy on the CPU, made through two staging buffers.
 
     Most of the time goes into the first touch of new memory, so threads share that.
     """
     copy = tensor.new_empty(tensor.shape, device="cpu")
     target = staging.memory_of(copy)
-    waiting: list[list[Any]] = [[] for _ in buffers]
+    waiting: list[list[Callable[[], None]]] = [[] for _ in buffers]  # The moves out of each.
     slabs = staging.slabs(tensor, contiguous_strides(tensor.shape), tensor.element_size())
     for number, (start, slab) in enumerate(slabs if tensor.numel() else ()):
-        own = number % len(buffers)
-        for wait in waiting[own]:
+        turn = number % len(buffers)
+        for wait in waiting[turn]:
             wait()
-        (values,) = staging.through(buffers[own], slab)
+        (values,) = staging.through(buffers[turn], slab)
         source = staging.memory_of(values)
-        waiting[own] = [
+        waiting[turn] = [
             workers.start(staging.move, target[start + at :], source[at : at + TRANSFER_SIZE])
             for at in range(0, len(source), TRANSFER_SIZE)
         ]
-    for wait in (wait for own in waiting for wait in own):
+    for wait in (wait for moves in waiting for wait in moves):
         wait()
     return copy
