@@ -15,12 +15,10 @@ from .._text import listing, show
 from .._tree.compact import compacted
 from .._tree.containers import ABSENT, entries_of, sequence_like, with_changes
 from .._tree.reachable import TooComplexError, check_size, reachable
-from .._tree.tree import DCP, Kind, Node, Tree
+from .._tree.tree import DCP, Kind, Node, Tree, flat
 
 LARGEST_GATHER = 256 << 20  # Bytes, from all ranks together.
-_USE_A_FOLDER = (
-    'Pass save_format="dcp", so that each rank writes its own part. Nothing was written.'
-)
+USE_A_FOLDER = 'Pass save_format="dcp", so that each rank writes its own part. Nothing was written.'
 
 
 class Request(NamedTuple):
@@ -140,28 +138,33 @@ def _refuse_too_much(size: int, keys: Collection[str]) -> None:
         raise ValueError(
             "Nothing is sharded, so rank 0 writes one file, and only other ranks hold the values "
             f"of {listing(list(keys))}. That is more than the {LARGEST_GATHER >> 20} MiB that are "
-            f"gathered. {_USE_A_FOLDER}"
+            f"gathered. {USE_A_FOLDER}"
         )
 
 
-def _with_additions(own: Any, additions: list[tuple[Any, Any]], above: tuple[Any, ...]) -> Any:
-    """A copy of the container with each value added at its path."""
-    if own is ABSENT and not additions[0][0]:
+def _with_additions(present: Any, additions: list[tuple[Any, Any]], above: tuple[Any, ...]) -> Any:
+    """A copy of the container with each value added at the end of its `_steps`.
+
+    >>> _with_additions({"a": 1}, [([("stage", False), (0, True)], 2)], ())
+    {'a': 1, 'stage': [2]}
+    """
+    if present is ABSENT and not additions[0][0]:
         return additions[0][1]
     by_name: dict[Any, list[tuple[Any, Any]]] = {}
     for steps, value in additions:
         by_name.setdefault(steps[0][0] if steps else ABSENT, []).append((steps[1:], value))
     is_list = all(steps and steps[0][1] for steps, _ in additions)
-    own = ([] if is_list else {}) if own is ABSENT else own
-    if ABSENT in by_name or not isinstance(own, list if is_list else Mapping):
-        key = show(".".join(map(str, above)))
-        raise ValueError(f"Ranks hold different structures under {key}. {_USE_A_FOLDER}")
-    entries = dict(entries_of(own))
+    present = ([] if is_list else {}) if present is ABSENT else present
+    if ABSENT in by_name or not isinstance(present, list if is_list else Mapping):
+        raise ValueError(
+            f"Ranks hold different structures under {show(flat(above))}. {USE_A_FOLDER}"
+        )
+    entries = dict(entries_of(present))
     changes = {
         name: _with_additions(entries.get(name, ABSENT), inner, (*above, name))
         for name, inner in by_name.items()
     }
     if is_list:
         entries |= changes
-        return sequence_like(own, [entries.get(at, {}) for at in range(1 + max(entries))])
-    return with_changes(own, changes)
+        return sequence_like(present, [entries.get(at, {}) for at in range(1 + max(entries))])
+    return with_changes(present, changes)

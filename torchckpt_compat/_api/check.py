@@ -31,7 +31,7 @@ from .._tree.containers import look_up
 from .._tree.marks import RANK_KEY, Rank
 from .._tree.stateful import StateDicts
 from .._tree.tree import DCP, Kind, Node, Tree, flat, is_tensor
-from . import live, own_values
+from . import live
 from .rename import Rename, keys_in_rules, new_keys, read_values, renamed
 
 
@@ -90,8 +90,7 @@ def check_resume(
                     checkpoint.read_values([source])  # Only that shows what an item holds.
         except (CheckpointError, pickle.UnpicklingError) as error:
             return ResumeReport(refusal=str(error))
-        sources = [plan.manifest.entries[key].source for key in plan.reads]
-        resized = None if rank is None else own_values.refusal(checkpoint, sources, rank.world_size)
+        resized = checkpoint.differing.refusal(keys_from_other_ranks(plan, checkpoint))
         try:
             return ResumeReport(
                 missing=list(dict.fromkeys(plan.missing)),
@@ -120,8 +119,8 @@ def plan_load(
     trusted, safe_key = checkpoint.trust is TrustLevel.ANY, safe_keys_of(checkpoint)
     rules = Rules(trusted=trusted, safe_key=safe_key, rank=rank, partial=partial)
     if rank is not None:
-        own_values.choose_rank(
-            checkpoint, rank, lambda: Tree(state, DCP, resolve=objects.resolve, ambiguous=()).leaves
+        checkpoint.choose_rank(
+            rank, lambda: Tree(state, DCP, resolve=objects.resolve, ambiguous=()).leaves
         )
     saved_objects = StateDicts()
     checkpoint.build_objects_for(keys_in_rules(rename), saved_objects.resolve)
@@ -159,6 +158,18 @@ def plan_load(
     if partial:
         _leave_out_what_does_not_fit(plan)
     return plan
+
+
+def keys_from_other_ranks(plan: LoadPlan, checkpoint: Checkpoint) -> list[str]:
+    """The saved keys that the plan reads, if another number of ranks saved differing values.
+
+    The keys above them count too, because ranks compare a tuple or a list in a file as a whole.
+    """
+    (size, kinds), rank = checkpoint.differing, plan.rules.rank
+    if not kinds or rank is None or rank.world_size == size:
+        return []
+    steps = (plan.manifest.entries[key].source.split(".") for key in plan.reads)
+    return [".".join(parts[:n]) for parts in steps for n in range(1, len(parts) + 1)]
 
 
 def _strays(template: Tree, saved: Manifest, rename: Rename | None) -> set[object]:

@@ -32,8 +32,8 @@ from .._transfer.stored import StoredTensor
 from .._tree.marks import Rank
 from .._tree.reachable import holds_sharded
 from .._tree.stateful import StateDicts
-from . import live, own_values
-from .check import plan_load
+from . import live
+from .check import keys_from_other_ranks, plan_load
 from .rename import Rename, read_values, with_renamed_keys
 from .whole import load_whole
 
@@ -50,7 +50,7 @@ def load_state_dict_from_disk(
     *,
     weights_only: bool | None = None,
     verify: bool = True,
-    process_group: Any = None,
+    process_group: torch.distributed.ProcessGroup | None = None,
     rename: Rename | None = None,
     strict: bool = True,
     storage_options: Mapping[str, Any] | None = None,
@@ -228,8 +228,7 @@ class _Fill:
             cleanup.callback(plan.template.dismantle)
             plan.raise_if_refused(partial, "To keep the live values there, pass strict=False.")
             live.refuse_meta(plan.template)
-        sources = [plan.manifest.entries[key].source for key in plan.reads]
-        own_values.require_one_value(checkpoint, sources, partial, self._rank.world_size)
+        checkpoint.differing.refuse_or_warn(keys_from_other_ranks(plan, checkpoint), partial)
         return checkpoint.digest, list(plan.reads), ranks.note(plan)
 
     def _settle(self, results: list[Any]) -> list[Any]:

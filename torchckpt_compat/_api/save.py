@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import pickle
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,22 +16,22 @@ from .._engine.call import Call
 from .._errors import CheckpointError, plain_os_errors, warn
 from .._formats.checkpoint import TrustLevel
 from .._formats.detect import open_checkpoint
-from .._formats.objects import related_to
-from .._formats.safetensors_file import DTYPES, write_safetensors
-from .._formats.torch_file import TorchFile
+from .._formats.rank_values import STATISTICS, WEIGHTS, Holders, kind_of
+from .._formats.safetensors_file import flat_tensors, write_safetensors
+from .._formats.torch_file import records_of_ranks
 from .._storage import drafts
 from .._storage.base import Storage
 from .._storage.paths import is_part_of_folder, locate, warn_about_safetensors_name, without_suffix
 from .._text import listing, show
+from .._torch.serialization import save_with_records
 from .._torch.tensors import is_sharded
 from .._transfer import staging
 from .._tree import marks
 from .._tree.compact import compacted
-from .._tree.marks import Opaque, without_opaque
+from .._tree.marks import Opaque
 from .._tree.reachable import is_collection, reachable
 from .._tree.stateful import StateDicts, with_own_rank_keys
-from .._tree.tree import OnDisk
-from . import agreement, own_values
+from . import agreement
 
 _FORMATS = ("pt", "safetensors", "dcp")
 _SURELY_LOADED = {dict, OrderedDict, list, tuple, torch.Tensor, torch.nn.Parameter}
@@ -44,7 +43,7 @@ def save_state_dict_to_disk(
     overwrite: bool = False,
     save_format: str = "pt",
     *,
-    process_group: Any = None,
+    process_group: torch.distributed.ProcessGroup | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> str | None:
     """Saves sharded state as a DCP folder, and any other state as one file, written by rank 0.
@@ -125,10 +124,22 @@ def save_state_dict_to_disk(
 def _write_gathered(
     whole: agreement.Gathered, group: Group, target: Storage, overwrite: bool, save_format: str
 ) -> None:
-    state, records = whole.state, own_values.records_for(whole, group.size, save_format)
-    write_file(state, target, overwrite, save_format, records)
-    if save_format == "pt":
-        _warn_of_objects(state, target)
+    """On rank 0, writes the one file, with the values that differ if its format has room."""
+    if save_format == "safetensors":
+        _refuse_or_warn_of_one_value(whole.holders)
+        return write_file(whole.state, target, overwrite, save_format)
+    records = records_of_ranks(group.size, whole.holders, whole.further_values)
+    write_file(whole.state, target, overwrite, save_format, records if whole.holders else None)
+    _warn_of_objects(whole.state, target)
+
+
+def _refuse_or_warn_of_one_value(holders: Mapping[str, Holders]) -> None:
+    kinds = {key: kind_of(key, held) for key, held in holders.items()}
+    problem = "Ranks hold different values under {}, and safetensors has room for one. {}"
+    if weights := [key for key, kind in kinds.items() if kind == WEIGHTS]:
+        raise ValueError(problem.format(listing(weights), agreement.USE_A_FOLDER))
+    if others := [key for key, kind in kinds.items() if kind != STATISTICS]:
+        warn(problem.format(listing(others), "The lowest rank's is saved."))
 
 
 def _warn_of_objects(state: Any, target: Storage) -> None:
@@ -139,22 +150,15 @@ def _warn_of_objects(state: Any, target: Storage) -> None:
         contextlib.suppress(CheckpointError, OSError),
         open_checkpoint(target, TrustLevel.PLAIN) as saved,
     ):
-        keys = saved.refused_by_default() if isinstance(saved, TorchFile) else []
-        if hasattr(saved, "open_item"):
-            from torch.distributed.checkpoint.metadata import MetadataIndex
-
-            keys = [key for key, value in agreement.flat_items(state) if _may_be_refused(value)]
-            # Torch may have stored a container as one item, or cut a list into several.
-            items: dict[str, list[Any]] = {
-                key: [] for key, entry in saved.manifest.entries.items() if entry.is_pickle
-            }
-            keys = list(related_to(items, keys))
-            keys = [key for key in keys if saved.open_item(MetadataIndex(key)).refused_by_default()]
-        if keys:
+        if keys := saved.refused_by_default(_suspects(state)):
             warn(
                 f"{show(target.path, 1000)} was saved, but {listing(keys)} holds an object that is "
                 "neither a tensor nor plain data, so a load needs weights_only=False."
             )
+
+
+def _suspects(state: Any) -> Iterator[str]:
+    yield from (key for key, value in agreement.flat_items(state) if _may_be_refused(value))
 
 
 def _may_be_refused(value: Any) -> bool:
@@ -162,11 +166,8 @@ def _may_be_refused(value: Any) -> bool:
     return not all(type(part) in _SURELY_LOADED or is_sharded(part) for part in parts)
 
 
-class NotFlatError(ValueError):
-    """The state is more than safetensors can hold."""
-
-
 def check_destination(target: Storage, overwrite: bool) -> None:
+    """Refuses a path that cannot take one file."""
     kind, path = target.kind, target.path
     if kind == "folder":
         code = errno.EISDIR if overwrite else errno.EEXIST
@@ -200,38 +201,5 @@ def write_file(
     with drafts.replacing(target, overwrite) as draft, draft.create() as file:
         if tensors is not None:
             return write_safetensors(tensors, file)
-        state = compacted(state)
         with plain_os_errors():
-            if not records:
-                return torch.save(state, file)
-            with torch.serialization._open_zipfile_writer(file) as archive:
-                torch.serialization._save(state, archive, pickle, 2, False)
-                for name, data in records.items():
-                    archive.write_record(name, data, len(data))
-
-
-def flat_tensors(state: Any) -> Mapping[str, Any]:
-    """The state, if safetensors can hold it."""
-    state = without_opaque(state)
-    if not isinstance(state, Mapping):
-        raise NotFlatError(
-            f"safetensors holds a flat dict of tensors, not a {type(state).__name__}."
-        )
-    for key, value in state.items():
-        if misfit := _misfit(key, value):
-            raise NotFlatError(
-                f"safetensors holds a flat dict of tensors, but {show(key)} {misfit}."
-            )
-    return state
-
-
-def _misfit(key: object, value: Any) -> str | None:
-    if not isinstance(key, str) or key == "__metadata__":
-        return f"is a key of type {type(key).__name__} that the format cannot hold"
-    if not isinstance(value, torch.Tensor):
-        return "is no tensor" if isinstance(value, OnDisk) else f"is of type {type(value).__name__}"
-    if value.layout != torch.strided or value.is_meta or value.is_nested:
-        return "is a sparse, nested or meta tensor"
-    if str(value.dtype).removeprefix("torch.") not in DTYPES.values():
-        return f"has the dtype {value.dtype}"
-    return None
+            save_with_records(compacted(state), file, records or {})

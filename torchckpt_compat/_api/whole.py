@@ -19,7 +19,6 @@ from .._text import show
 from .._torch.tensors import local_pieces
 from .._transfer.reading import Progress, Reading
 from .._tree.containers import ABSENT
-from . import own_values
 
 
 def load_whole(
@@ -52,7 +51,7 @@ def load_whole(
 
 def require_one_value_under(checkpoint: Checkpoint, select: str | None, allow_rank_0: bool) -> None:
     """Applies the rules for another number of ranks to the part with the flat name `select`."""
-    differing = own_values.differing_in(checkpoint)
+    differing = checkpoint.differing
     keys = [k for k in differing.kinds if select is None or f"{k}.".startswith(f"{select}.")]
     differing.refuse_or_warn(keys, allow_rank_0)
 

@@ -11,7 +11,7 @@ from .._formats.detect import open_checkpoint
 from .._formats.manifest import Entry
 from .._storage.base import Storage
 from .._storage.paths import locate
-from .._tree.tree import STATE, Kind, Node, Tree
+from .._tree.tree import Kind, Node, Tree
 
 
 def located(arguments: argparse.Namespace, path: str) -> Storage:
@@ -31,9 +31,7 @@ def is_pickled(value: Any) -> bool:
 
 
 def tree_of(value: Any) -> Node:
-    """The value's tree, with the leaves that a load sees. Keys that print alike all stay."""
-    tree = Tree(value, STATE, ambiguous=())
-    return (Tree(value, STATE, ambiguous=tree.collisions) if tree.collisions else tree).root
+    return Tree.with_every_key(value).root
 
 
 def ends(top: Node) -> Iterator[Node]:

@@ -22,6 +22,7 @@ from .._formats import hugging_face
 from .._formats.checkpoint import Checkpoint, selected
 from .._formats.hugging_face import has_weights
 from .._formats.manifest import Entry
+from .._formats.safetensors_file import NotFlatError, flat_tensors
 from .._portable import PortableCopier
 from .._storage.base import Storage, refuse
 from .._storage.paths import is_part_of_folder, without_suffix
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> Result:
                 memory = _convert_by_shard(source, destination, arguments)
             else:
                 memory = _convert_whole(source, destination, target, arguments)
-        except save.NotFlatError as error:
+        except NotFlatError as error:
             raise ValueError(f"{error} If a part of it fits, pick that with --select.") from error
     data = {
         "source": source.path,
@@ -148,7 +149,7 @@ def _convert_by_shard(source: Checkpoint, folder: Storage, arguments: argparse.N
 
     whole = substitute(outline(source), placeholder)
     chosen = _with_new_keys(selected(whole, arguments.select), arguments)
-    tensors = save.flat_tensors(chosen)
+    tensors = flat_tensors(chosen)
     if not tensors:
         raise ValueError("There is no tensor to write.")
     first_keys: dict[Hashable, str] = {}

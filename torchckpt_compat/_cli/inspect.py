@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
-from .._api.own_values import differing_in
 from .._api.whole import outline
 from .._engine.patch import release_of
 from .._errors import CheckpointError
@@ -46,7 +45,7 @@ def run(arguments: argparse.Namespace) -> Result:
         entries = [_entry(checkpoint, node) for node in ends(top)]
         damage = list(checkpoint.damage(checksums=False))
         written_by, protocol, trouble = _about_format(checkpoint, top)
-        differing = differing_in(checkpoint)
+        differing = checkpoint.differing
         everything = arguments.all or len(entries) <= _WHOLE_TREE
         tree = [] if arguments.json else _tree(checkpoint, top, everything)
     data = {

@@ -17,19 +17,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._formats import record
-from .._formats.rank_values import Box, Digest
+from .._formats.rank_values import Digest
 from .._formats.zip_archive import ZipArchive
 from .._storage.base import MemoryFile
 from .._torch import dcp
-from .._torch.tensors import (
-    contiguous_strides,
-    is_a,
-    is_dense,
-    is_meta,
-    is_sharded,
-    local_tensor,
-    plain_values,
-)
+from .._torch.tensors import Box, is_a, is_dense, is_sharded, local_tensor, plain_values
 from .._transfer import staging
 from .._transfer.checksum import crc32
 from .._tree.containers import SCALARS
@@ -166,8 +158,7 @@ def digest(value: Any, pickle: Callable[[Any], io.BytesIO] = pickled) -> Digest:
     True
     """
     if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
-        is_plain = is_dense(value) and not is_meta(value)
-        content = _hash(_checksums(value)) if is_plain else _digest_of_pickle(value, pickle)
+        content = _hash(_checksums(value)) if is_dense(value) else _digest_of_pickle(value, pickle)
         return Digest(content, str(value.dtype), None if value.is_nested else tuple(value.shape))
     if type(value) in (bool, type(None)) or (type(value) is int and value.bit_length() < 99):
         return Digest(_hash(repr(value).encode()))
@@ -208,14 +199,14 @@ def _checksums(tensor: torch.Tensor) -> bytes:
     """Bytes that differ if any value of a dense tensor does. A GPU's stay on the GPU."""
     if not tensor.numel():
         return b""
-    sums, width = bytearray(), tensor.element_size()
-    for _, slab in staging.slabs(tensor.detach(), contiguous_strides(tensor.shape), width):
+    sums = bytearray()
+    for _, slab in staging.slabs(tensor.detach()):
         if tensor.is_cuda:
             sums += weighted_sums(slab)
             continue
         values = plain_values(slab)
         memory = staging.memory_of(values)
-        if tensor.numel() * width <= _PIECE:
+        if tensor.numel() * tensor.element_size() <= _PIECE:
             return bytes(memory)
         for start in range(0, len(memory), _PIECE):
             sums += crc32(memory[start : start + _PIECE]).to_bytes(4, "little")

@@ -30,6 +30,7 @@ from .._storage.connector import ConnectorStorage
 from .._storage.local import LocalStorage
 from .._text import listing, show
 from .._torch import dcp
+from .._torch.tensors import Box
 from .._transfer import staging
 from .._tree import marks
 from . import late_checksums, rank_summary, recognise
@@ -85,7 +86,7 @@ class SaveCall(Call):
         self._threads: dict[threading.Thread, BaseException | None] = {}  # Those of torch's writer.
         # On the coordinator.
         self._holders: dict[str, rank_values.Holders] = {}  # Of the values that differ.
-        self._boxes: dict[str, dict[int, rank_values.Box]] = {}  # Of those that are sharded.
+        self._boxes: dict[str, dict[int, Box]] = {}  # Of those that are sharded.
         self._summaries: list[rank_summary.Summary | None] = []
         self._checksums: dict[str, dict[int, int]] = defaultdict(dict)
         self._may_publish = self._has_published = False

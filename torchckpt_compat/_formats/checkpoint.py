@@ -17,8 +17,10 @@ from .._torch.tensors import Piece, box, is_dense
 from .._transfer.reading import Progress, Reading
 from .._transfer.stored import Blob, SlicedTensor, StoredTensor
 from .._tree.containers import ABSENT, look_up, substitute, with_changes
+from .._tree.marks import Rank
 from .._tree.tree import STATE, Kind, Node, Tree
 from .manifest import Container, Entry, Manifest
+from .rank_values import Differing, Template
 
 
 class TrustLevel(Enum):
@@ -54,6 +56,7 @@ class Checkpoint(ABC):
     is_exact = False  # Whether it keeps empty dicts, key types and nesting.
     caveat: str | None = None  # What cannot be known about it, for a command to say.
     unchecked = 0  # Records that `damage` had to pass without a checksum.
+    differing = Differing(1, {})  # The keys under which its ranks saved different values.
 
     @property
     @abstractmethod
@@ -85,6 +88,16 @@ class Checkpoint(ABC):
 
     def require_complete(self, entries: Iterable[Entry]) -> None:  # noqa: B027
         """Refuses tensors whose saved chunks leave a gap, before memory is taken for them."""
+
+    def choose_rank(self, rank: Rank, template: Template) -> None:  # noqa: B027
+        """From now on, shows the values that this rank saved, if as many ranks saved as load."""
+
+    def refused_by_default(self, suspects: Iterable[str]) -> list[str]:
+        """The keys of the objects that a load refuses unless it is told to trust the checkpoint.
+
+        A format that has to open each item for that looks only at the flat keys in `suspects`.
+        """
+        return []
 
     def outline_of(self, key: str) -> Any:
         """What is in a pickled entry, with no object built."""
@@ -124,6 +137,7 @@ class SingleFile(Checkpoint):
         self.file, self._storage, self.trust, self.checked = file, storage, trust, checked
         self.path, self.size = file.path, file.size
         self._manifest: Manifest | None = None
+        # Values for the manifest to show, each after the dict keys and positions that lead to it.
         self._replaced: list[tuple[Sequence[Any], Any]] = []
         self._ambiguous: set[str] = set()  # That of the latest manifest.
         self._resolve: Callable[[Any], Any] | None = None
@@ -169,11 +183,6 @@ class SingleFile(Checkpoint):
     def read_values(self, keys: Collection[str]) -> dict[str, Any]:
         self.build_objects_for(keys, self._resolve)
         return {key: self.manifest.entries[key].value for key in keys}
-
-    def replace_value(self, names: Sequence[Any], value: Any) -> None:
-        """Has the manifest show another value at the end of these dict keys and positions."""
-        self._replaced.append((names, value))
-        self._manifest = None
 
     def with_tensors_read(self, value: Any, progress: Progress = lambda size: None) -> Any:
         """Reads every tensor in a part of the outline. Tensors that share a storage still do."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import torch.distributed.checkpoint as dcp
@@ -21,12 +21,12 @@ from .._transfer.checksum import crc32
 from .._transfer.reading import Progress, Reading
 from .._transfer.stored import StoredTensor
 from .._tree.marks import Rank
-from .._tree.tree import Node
 from . import rank_values
 from .checkpoint import Checkpoint, TrustLevel
 from .items import Need, Shards, require_range, usual_tensor
 from .manifest import Entry, Manifest
 from .metadata import MetadataReader, manifest_of
+from .objects import related_to
 from .record import checksums_in
 from .torch_file import ZipFile
 
@@ -60,8 +60,7 @@ class Folder(Checkpoint):
             self.shards = Shards(storage, {}, checksums)
             self._use(self.metadata)
 
-    def choose_rank(self, rank: Rank, template: Callable[[], Mapping[str, Node]]) -> None:
-        """From now on, shows the values that this rank saved. See `rank_values.view_for`."""
+    def choose_rank(self, rank: Rank, template: rank_values.Template) -> None:
         with self._using_metadata():
             if (view := rank_values.view_for(self.metadata, rank, template)) is not self.metadata:
                 self._use(view)
@@ -135,6 +134,12 @@ class Folder(Checkpoint):
 
     def outline_of(self, key: str) -> Any:
         return self.open_item(MetadataIndex(key)).outline()
+
+    def refused_by_default(self, suspects: Iterable[str]) -> list[str]:
+        # Torch may have stored a container as one item, or cut a list into several.
+        items = dict.fromkeys(filter(self._manifest.is_pickle, self._manifest.entries))
+        keys = related_to(items, list(suspects))
+        return [key for key in keys if self.open_item(MetadataIndex(key)).refused_by_default(())]
 
     def damage(self, checksums: bool, progress: Progress = lambda size: None) -> Iterator[Damage]:
         shapes: _Shapes = {}

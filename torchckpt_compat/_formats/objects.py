@@ -23,7 +23,7 @@ from .._transfer.reading import Reading
 from .._transfer.stored import StoredTensor
 from .._tree.containers import SEQUENCES, emptied, entries_of, with_changes
 from .._tree.reachable import parts_of, reachable
-from .._tree.tree import STATE, Tree, flat
+from .._tree.tree import Tree, flat
 from .checkpoint import Checkpoint, NeedsTrustError, TrustLevel
 from .outlining import (
     A_FUNCTION,
@@ -45,9 +45,7 @@ def stand_ins_of(outline: Any) -> StandIns:
     if not unbuilt_parts(outline):
         return {}
     found: dict[str, list[Any]] = {}
-    tree = Tree(outline, STATE, ambiguous=())
-    if tree.collisions:  # So that no node takes another's place.
-        tree = Tree(outline, STATE, ambiguous=tree.collisions)
+    tree = Tree.with_every_key(outline)
     for node in tree.root.walk():
         values = {id(child.value) for child in node.children.values()}
         others = [part for part in parts_of(node.value) if id(part) not in values]
@@ -61,19 +59,15 @@ def stand_ins_of(outline: Any) -> StandIns:
     return found
 
 
-def related_to(stand_ins: StandIns, keys: Collection[str]) -> StandIns:
-    """The stand-ins at, above or below any of the flat keys. The empty key is the top.
+def related_to(by_key: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """The entries at, above or below any of the flat keys. The empty key is the top.
 
     >>> related_to({"run": [1], "run.args.seed": [2], "log": [3]}, ["run.args"])
     {'run': [1], 'run.args.seed': [2]}
     """
-    asked = set(keys) if stand_ins else set()
+    asked = set(keys) if by_key else set()
     above = {head for key in asked for head in _heads(key)}
-    return {
-        key: parts
-        for key, parts in stand_ins.items()
-        if key in above or not asked.isdisjoint(_heads(key))
-    }
+    return {k: v for k, v in by_key.items() if k in above or not asked.isdisjoint(_heads(k))}
 
 
 class Selection:

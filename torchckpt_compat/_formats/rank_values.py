@@ -18,7 +18,7 @@ import torch
 
 from .._errors import CheckpointError, warn
 from .._text import count, listing, show
-from .._torch.tensors import is_a
+from .._torch.tensors import Box, is_a
 from .._tree.marks import RANK_KEY, Rank
 from .._tree.tree import Node, Path
 from . import record
@@ -32,6 +32,7 @@ STATISTICS, WEIGHTS, OTHER = "statistics", "weights", "other"
 _ATTRIBUTE = f"{record.ATTRIBUTE}_ranks"
 _BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
 _LARGEST_OTHER = 1 << 20  # Bytes.
+Template = Callable[[], Mapping[str, Node]]  # Gives a template's leaves, if they are needed.
 
 
 class Digest(NamedTuple):
@@ -40,9 +41,6 @@ class Digest(NamedTuple):
     content: bytes | None  # None if the value cannot be saved.
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
-
-
-Box = tuple[tuple[int, ...], tuple[int, ...]]  # The offsets and sizes of a shard in its tensor.
 
 
 class Variant(NamedTuple):
@@ -155,8 +153,8 @@ def add_to_record(
             if (key, rank) in items
         ]
         values[key] = kind_of(key, by_digest), list(map(tuple, variants))
-        own = [variant for variant in variants if variant.ranks == variants[0].ranks]
-        metadata.state_dict_metadata[key] = _described(own, metadata.state_dict_metadata[key])
+        first = [variant for variant in variants if variant.ranks == variants[0].ranks]
+        metadata.state_dict_metadata[key] = _described(first, metadata.state_dict_metadata[key])
     layouts = {} if None in containers else _differing_containers(metadata, containers, leaves)
     if values or layouts:
         content = {"size": len(leaves), "values": values, "containers": layouts}
@@ -183,9 +181,7 @@ def other_ranks_items(metadata: Metadata) -> list[tuple[MetadataIndex, Place]]:
     ]
 
 
-def view_for(
-    metadata: Metadata, rank: Rank, template: Callable[[], Mapping[str, Node]]
-) -> Metadata:
+def view_for(metadata: Metadata, rank: Rank, template: Template) -> Metadata:
     """The metadata as this rank saved it. On another number of ranks, it is returned as it is.
 
     What only other ranks had in a list or in a dict of plain values is left out, unless its flat
@@ -209,13 +205,13 @@ def view_for(
                 _index(key, variant): _place(metadata, variant) for variant in mine
             }
     layouts = content["containers"].items()
-    own = {path: form for path, forms in layouts for ranks, form in forms if rank.number in ranks}
-    if own and (recorded := record.record_of(metadata)):
-        _hide_other_ranks_entries(view, recorded, own, asked())
+    forms = {path: form for path, held in layouts for ranks, form in held if rank.number in ranks}
+    if forms and (recorded := record.record_of(metadata)):
+        _hide_other_ranks_entries(view, recorded, forms, asked())
     return view
 
 
-def _refuse_a_mix(key: str, target: Any, variants: list[Variant], rank: Rank) -> None:
+def _refuse_a_mix(key: str, target: torch.Tensor, variants: list[Variant], rank: Rank) -> None:
     """A DTensor must not get its shards from the ranks of two different saved tensors."""
     if not (is_a(target, "DTensor") and rank.world_size == torch.distributed.get_world_size()):
         return  # A mesh has the job's numbers for its ranks, and not those of a smaller group.
@@ -231,11 +227,11 @@ def _refuse_a_mix(key: str, target: Any, variants: list[Variant], rank: Rank) ->
 def _hide_other_ranks_entries(
     view: Metadata,
     recorded: dict[str, Any],
-    own: dict[Path, record.Recorded | None],
+    forms: dict[Path, record.Recorded | None],
     asked: Container[str],
 ) -> None:
-    """`own` has this rank's form of each differing container, or None where it had a leaf."""
-    steps = {path: set() if mine is None else record.steps_of(mine) for path, mine in own.items()}
+    """`forms` has this rank's form of each differing container, or None where it had a leaf."""
+    steps = {path: set() if form is None else record.steps_of(form) for path, form in forms.items()}
 
     def is_foreign(path: Path) -> bool:
         return any(
@@ -244,11 +240,11 @@ def _hide_other_ranks_entries(
 
     paths = view.planner_data if isinstance(view.planner_data, dict) else {}
     for key, path in paths.items():
-        is_a_container_here = own.get(tuple(path)) is not None
+        is_a_container_here = forms.get(tuple(path)) is not None
         if is_a_container_here or (is_foreign(tuple(path)) and key not in asked):
             view.state_dict_metadata.pop(key, None)
-    containers = {**recorded["containers"], **own}.items()
-    kept = {path: mine for path, mine in containers if mine and not is_foreign(path)}
+    containers = {**recorded["containers"], **forms}.items()
+    kept = {path: form for path, form in containers if form and not is_foreign(path)}
     setattr(view, record.ATTRIBUTE, {**recorded, "containers": kept})
 
 

@@ -22,6 +22,8 @@ from .._transfer.reading import Progress
 from .._transfer.stored import Blob, StoredTensor
 from .._transfer.workers import Workers
 from .._transfer.writing import Writing
+from .._tree.marks import without_opaque
+from .._tree.tree import OnDisk
 from .checkpoint import SingleFile, TrustLevel
 
 MAX_HEADER = 100_000_000  # The format's own limit.
@@ -39,6 +41,7 @@ DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
     "F4": "float4_e2m1fn_x2",  # The header counts values, and torch counts pairs of them.
 }
+_HOLDS = "safetensors holds a flat dict of tensors"
 _GARBLED = ValueError, TypeError, KeyError, AttributeError, IndexError, RecursionError
 
 
@@ -99,6 +102,33 @@ class SafetensorsFile(SingleFile):
         blob = Blob(self.file, key, self._data_start + start, end - start, None)
         blob.key = key
         return StoredTensor(blob, dtype, shape, contiguous_strides(shape))
+
+
+class NotFlatError(ValueError):
+    """The state is more than safetensors can hold."""
+
+
+def flat_tensors(state: Any) -> Mapping[str, torch.Tensor]:
+    """The state, if safetensors can hold it."""
+    state = without_opaque(state)
+    if not isinstance(state, Mapping):
+        raise NotFlatError(f"{_HOLDS}, not a {type(state).__name__}.")
+    for key, value in state.items():
+        if misfit := _misfit(key, value):
+            raise NotFlatError(f"{_HOLDS}, but {show(key)} {misfit}.")
+    return state
+
+
+def _misfit(key: object, value: Any) -> str | None:
+    if not isinstance(key, str) or key == "__metadata__":
+        return f"is a key of type {type(key).__name__} that the format cannot hold"
+    if not isinstance(value, torch.Tensor):
+        return "is no tensor" if isinstance(value, OnDisk) else f"is of type {type(value).__name__}"
+    if value.layout != torch.strided or value.is_meta or value.is_nested:
+        return "is a sparse, nested or meta tensor"
+    if str(value.dtype).removeprefix("torch.") not in DTYPES.values():
+        return f"has the dtype {value.dtype}"
+    return None
 
 
 def write_safetensors(

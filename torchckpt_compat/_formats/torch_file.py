@@ -1,13 +1,17 @@
-"""What `torch.save` writes: a zip archive, or the old run of pickles. Each DCP item is one too."""
+"""What `torch.save` writes: a zip archive, or the old run of pickles. Each DCP item is one too.
+
+Where several ranks saved one file, further records hold the values that differ from rank 0's.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import io
+import json
 import pickle
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -20,12 +24,24 @@ from .._text import cause, show
 from .._torch.serialization import allowed_globals, refuses_old_format
 from .._transfer.reading import Progress, Reading
 from .._transfer.stored import Blob, StoredTensor
+from .._tree.marks import Rank
 from .._tree.reachable import TooComplexError, check_size, reachable
 from . import objects, outlining
 from .checkpoint import SingleFile, TrustLevel, selected
+from .rank_values import Differing, Holders, Template, kind_of
 from .zip_archive import ZipArchive
 
 OLD_MAGIC = 0x1950A86A20F9469CFC6C
+_RANKS, _OF_A_RANK = "torchckpt_compat/ranks.json", "torchckpt_compat/rank-{}"
+
+
+def records_of_ranks(
+    world_size: int, holders: Mapping[str, Holders], files: Mapping[int, bytes]
+) -> dict[str, bytes]:
+    """The records for the values that differ. `files` has a torch file of each rank's values."""
+    values = {key: [kind_of(key, held), *held.values()] for key, held in holders.items()}
+    index = json.dumps({"size": world_size, "values": values}).encode()
+    return {_RANKS: index, **{_OF_A_RANK.format(rank): file for rank, file in files.items()}}
 
 
 @contextlib.contextmanager
@@ -66,8 +82,7 @@ class TorchFile(SingleFile):
         with _parsing(self.path, self.key):
             return self._read_outline()
 
-    def refused_by_default(self) -> list[str]:
-        """The keys of the objects that a load refuses unless it is told to trust the file."""
+    def refused_by_default(self, suspects: Iterable[str]) -> list[str]:
         allowed = allowed_globals(with_users=True)
         refused = {name for name in self.unpickled[0].globals if name not in allowed}
         return [
@@ -174,6 +189,33 @@ class ZipFile(TorchFile):
                     found.append(error.damage)
         self.unchecked = reading.unchecked
         return iter(found or self.archive.why_torch_refuses())
+
+    @property
+    def differing(self) -> Differing:  # type: ignore[override]
+        size, values = self._rank_index
+        return Differing(size, {key: kind for key, (kind, *_) in values.items()})
+
+    def choose_rank(self, rank: Rank, template: Template) -> None:
+        size, values = self._rank_index
+        files: dict[int, Any] = {}  # Each has, by key, the way to a value and the value.
+        for key, (_, _, *others) in values.items() if size == rank.world_size else ():
+            for first in (ranks[0] for ranks in others if rank.number in ranks):
+                if first not in files:
+                    blob = self.archive.blob(_OF_A_RANK.format(first))
+                    archive = ZipArchive(*blob.locate(), blob.size, key)
+                    files[first] = ZipFile(archive, None, self.trust, self.checked).load()
+                self._replaced.append(files[first][key])
+                self._manifest = None
+
+    @cached_property
+    def _rank_index(self) -> tuple[int, dict[str, list[Any]]]:
+        """The number of ranks, and for each differing key its kind and the ranks of each value."""
+        if _RANKS not in self.archive.members:
+            return 1, {}
+        with _parsing(self.path, None):
+            index = json.loads(self.archive.blob(_RANKS).read(self.checked))
+            values = index["values"].items()
+            return int(index["size"]), {k: [str(v[0]), *map(list, v[1:])] for k, v in values}
 
     def protocol(self) -> int | None:
         """The label of the pickle, which is not read any further."""

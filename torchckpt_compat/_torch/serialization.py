@@ -10,7 +10,7 @@ import os
 import pickle
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from types import CodeType, FrameType, ModuleType
 from typing import IO, Any, NamedTuple
 
@@ -167,6 +167,16 @@ def load_records(records: Records, pickle_module: Any, weights_only: bool) -> An
     if "weights_only" in inspect.signature(load).parameters:
         options["weights_only"] = weights_only
     return load(records, "cpu", pickle_module, encoding="utf-8", **options)
+
+
+def save_with_records(value: Any, file: IO[bytes], records: Mapping[str, bytes]) -> None:
+    """As `torch.save`, with further records in the zip file, which `torch.load` ignores."""
+    if not records:
+        return torch.save(value, file)
+    with torch.serialization._open_zipfile_writer(file) as archive:
+        torch.serialization._save(value, archive, pickle, 2, False)
+        for name, data in records.items():
+            archive.write_record(name, data, len(data))
 
 
 @functools.cache

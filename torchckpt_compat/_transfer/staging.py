@@ -26,7 +26,7 @@ def memory_at(address: int, size: int) -> memoryview:
     return memoryview(_ANY_SIZE.from_address(address)).cast("B")[:size]
 
 
-def memory_of(tensor: Any) -> memoryview:
+def memory_of(tensor: torch.Tensor) -> memoryview:
     """The bytes of a contiguous CPU tensor, which the caller must keep alive."""
     size = tensor.numel() * tensor.element_size()
     return memory_at(tensor.data_ptr(), size) if size else memoryview(b"")
@@ -52,7 +52,7 @@ def has_address(tensor: torch.Tensor) -> bool:
     return False
 
 
-def is_on_gpu(tensor: Any) -> bool:
+def is_on_gpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
@@ -70,7 +70,7 @@ def finish_queued_work(tensors: Iterable[torch.Tensor] = ()) -> None:
                 backend.current_stream(device).synchronize()
 
 
-def new_buffer(pinned: bool) -> Any:
+def new_buffer(pinned: bool) -> torch.Tensor:
     """Pinned memory makes a copy to or from a GPU several times faster, but may not be had."""
     if pinned:
         with contextlib.suppress(RuntimeError):
@@ -78,21 +78,22 @@ def new_buffer(pinned: bool) -> Any:
     return torch.empty(BUFFER_SIZE, dtype=torch.uint8, device="cpu")
 
 
-def through(buffer: Any, tensor: Any) -> Iterator[Any]:
+def through(buffer: torch.Tensor, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Copies a tensor into the buffer slab by slab, in row-major order, and yields each copy."""
-    width, tensor = tensor.element_size(), tensor.detach()
-    tensor = tensor if has_address(tensor) else tensor.cpu()
-    for _, slab in slabs(tensor, contiguous_strides(tensor.shape), width):
-        values = buffer[: slab.numel() * width].view(slab.dtype).view(slab.shape)
+    for _, slab in slabs(tensor.detach() if has_address(tensor) else tensor.detach().cpu()):
+        values = buffer[: slab.numel() * slab.element_size()].view(slab.dtype).view(slab.shape)
         yield values.copy_(slab)
 
 
-def slabs(tensor: Any, strides: Sequence[int], width: int) -> Iterator[tuple[int, Any]]:
-    """Cuts a tensor into views that each fit a buffer, when laid out with `strides`.
+def slabs(
+    tensor: torch.Tensor, strides: Sequence[int] = (), width: int = 0
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Cuts a tensor into views that each fit a buffer, and yields each after the bytes before it.
 
-    Yields each view after the number of bytes before it in that layout.
+    `strides` and the `width` of an element give the layout. By default it is row-major.
     """
     shape = tensor.shape
+    strides, width = strides or contiguous_strides(shape), width or tensor.element_size()
     if span(shape, strides) * width <= BUFFER_SIZE:
         yield 0, tensor
         return

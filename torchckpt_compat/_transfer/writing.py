@@ -12,7 +12,6 @@ from typing import BinaryIO
 
 import torch
 
-from .._torch.tensors import contiguous_strides
 from . import staging
 from .checksum import crc32, joined
 from .reading import TRANSFER_SIZE
@@ -86,8 +85,7 @@ def host_copy(tensor: torch.Tensor, buffers: list[torch.Tensor], workers: Worker
     copy = tensor.new_empty(tensor.shape, device="cpu")
     target = staging.memory_of(copy)
     waiting: list[list[Callable[[], None]]] = [[] for _ in buffers]  # The moves out of each.
-    slabs = staging.slabs(tensor, contiguous_strides(tensor.shape), tensor.element_size())
-    for number, (start, slab) in enumerate(slabs if tensor.numel() else ()):
+    for number, (start, slab) in enumerate(staging.slabs(tensor) if tensor.numel() else ()):
         turn = number % len(buffers)
         for wait in waiting[turn]:
             wait()

@@ -218,6 +218,12 @@ class Tree:
         self._seen: set[int] = set()
         self.root = self._build(Node(None, None, None, "", state), 0)
 
+    @classmethod
+    def with_every_key(cls, state: Any) -> Tree:
+        """A tree by the rule `STATE`, in which keys that print alike all have a node."""
+        tree = cls(state, STATE, ambiguous=())
+        return cls(state, STATE, ambiguous=tree.collisions) if tree.collisions else tree
+
     def node(self, key: str) -> Node | None:
         """The leaf with this flat key, or else the container."""
         return self.leaves.get(key) or self.containers.get(key)
