@@ -24,6 +24,11 @@ def show(text: object, width: int = _WIDTH) -> str:
     return escape(text)
 
 
+def show_path(path: object) -> str:
+    """As `show`, with room for a deep folder."""
+    return show(path, 1000)
+
+
 def listing(names: Sequence[object], limit: int = LISTED) -> str:
     shown = ", ".join(show(name) for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"

@@ -25,7 +25,7 @@ from .._plan.match import Matcher
 from .._plan.plan import LoadPlan, Mismatch, Rules
 from .._storage.base import refuse
 from .._storage.paths import locate
-from .._text import listing, show
+from .._text import listing, show_path
 from .._torch.tensors import whole_shape
 from .._tree.containers import look_up
 from .._tree.marks import RANK_KEY, Rank
@@ -213,7 +213,7 @@ def _require_mapping(checkpoint: Checkpoint, manifest: Manifest) -> None:
     if root is not None and (root.key is not None or root.is_list):
         top = manifest.entries[""].value if root.container is None else root.container.example
         raise CheckpointError(
-            f"{show(checkpoint.path, 1000)} holds a {type(top).__name__.removeprefix('Stored')}, "
+            f"{show_path(checkpoint.path)} holds a {type(top).__name__.removeprefix('Stored')}, "
             "not a state dict. Load it without a template."
         )
 

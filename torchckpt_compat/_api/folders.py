@@ -18,7 +18,7 @@ from .._engine import scopes
 from .._errors import CheckpointError
 from .._storage.base import Storage
 from .._storage.url import UrlStorage
-from .._text import cause, show
+from .._text import cause, show, show_path
 from .._torch.dcp import new_writer, save_function
 from .._tree.compact import compacted
 
@@ -109,7 +109,7 @@ def _require_visible(folder: Storage, places: list[Any]) -> None:
             size = file.size
         if size < end:
             raise CheckpointError(
-                f"Rank 0 cannot see all of {show((folder / name).path, 1000)}. Every rank must "
+                f"Rank 0 cannot see all of {show_path((folder / name).path)}. Every rank must "
                 "write to one shared file system. The save was not committed."
             )
 

@@ -17,7 +17,7 @@ from .._errors import CheckpointError
 from .._formats import hugging_face
 from .._storage.base import METADATA, Storage
 from .._storage.paths import locate, without_suffix
-from .._text import show
+from .._text import show_path
 from .soundness import Examination, Meter
 
 _NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+|\d+(?:\.\d+(?:e-?\d+)?)?")
@@ -43,7 +43,7 @@ def latest_checkpoint(
     """
 
     def report(path: str, why: str) -> None:
-        logger.warning("Passing over %s: %s", show(path, 1000), why)
+        logger.warning("Passing over %s: %s", show_path(path), why)
 
     with scopes.freeze_for_thread(safe_load=True, moved_modules=True):
         return find_latest(locate(root, storage_options), report)

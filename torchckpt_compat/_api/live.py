@@ -203,7 +203,7 @@ def check_new_moments(plan: LoadPlan) -> None:
         for parameter, keys in saved_state(node, node.owner, plan.manifest):
             new = [key for key in keys if key in plan.fresh and entries[key].shape]
             if new and is_sharded(parameter):  # They would load, and fail at the next step.
-                plan.refusal = optimizers.unsharded_moments_message(new)
+                plan.refusal = messages.unsharded_moments(new)
             for key in new if is_torchs_optimizer(node.owner) and not is_lazy(parameter) else ():
                 saved = entries[key].shape
                 if key.endswith(SHAPED_LIKE_THE_PARAMETER) and saved != whole_shape(parameter):

@@ -11,21 +11,22 @@ from typing import Any
 import torch
 
 from .._dcp.async_save import wait_for_saves_to
-from .._dcp.load import check_step
 from .._dcp.ranks import Group
-from .._engine.call import Call, pause_collector, resume_collector
+from .._engine.call import pause_collector, resume_collector
 from .._engine.state import acting
 from .._errors import CheckpointError, warn
 from .._formats.checkpoint import Checkpoint, TrustLevel
 from .._formats.detect import open_checkpoint
 from .._formats.manifest import Entry
-from .._plan import apply, messages, optimizers, ranks
+from .._plan import apply, messages, ranks
 from .._plan.messages import LISTED
+from .._plan.moments import LoadOfObjects
 from .._plan.plan import LoadPlan
 from .._storage.base import refuse
 from .._storage.drafts import check_step_of_file
 from .._storage.paths import locate
-from .._text import listing, show
+from .._storage.steps import check_load_of_folder
+from .._text import listing, show_path
 from .._torch.tensors import Piece, agree, local_pieces, overlapping
 from .._transfer.reading import Reading
 from .._transfer.stored import StoredTensor
@@ -79,7 +80,7 @@ def load_state_dict_from_disk(
                 open_checkpoint(storage, trust, verify, is_resume=True)
             )
             if checkpoint.format != "huggingface":
-                check = check_step if checkpoint.format == "dcp" else check_step_of_file
+                check = check_load_of_folder if checkpoint.format == "dcp" else check_step_of_file
                 check(storage.at(checkpoint.path))
             on_error.pop_all()
         return checkpoint
@@ -95,7 +96,7 @@ def load_state_dict_from_disk(
         return state_dict
 
     patches = dict.fromkeys(("safe_load", "moved_modules", "optimizer_state"), True)
-    return Call("load_state_dict_from_disk", str(path), **patches).run(load)
+    return LoadOfObjects("load_state_dict_from_disk", str(path), **patches).run(load)
 
 
 def _retried_if_changed(path: str | os.PathLike[str], load: Callable[[], Any]) -> Any:
@@ -106,7 +107,7 @@ def _retried_if_changed(path: str | os.PathLike[str], load: Callable[[], Any]) -
         except _CheckpointChanged:
             continue
     raise CheckpointError(
-        f"{show(path, 1000)} changed during each of {_ATTEMPTS} attempts to load it, or the ranks "
+        f"{show_path(path)} changed during each of {_ATTEMPTS} attempts to load it, or the ranks "
         "opened different checkpoints. Check that their paths agree, and that no job saves there."
     )
 
@@ -137,7 +138,10 @@ def _whole(open_: Callable[[], Checkpoint], rename: Rename | None, strict: bool)
 
 
 def _open_together(
-    state: Any, objects: StateDicts, open_: Callable[[], Checkpoint], process_group: Any
+    state: Any,
+    objects: StateDicts,
+    open_: Callable[[], Checkpoint],
+    process_group: torch.distributed.ProcessGroup | None,
 ) -> tuple[Checkpoint, Group]:
     """The open checkpoint, and the ranks that load it. Each loads a file alone if it can."""
 
@@ -312,8 +316,7 @@ class _Fill:
         """Puts the other values in place, loads the objects, and says what was kept."""
         plan = self._plan
         apply.replace_tensors(plan)
-        with optimizers.refusing_unsharded_moments():
-            apply.apply(plan, self._loaded, lambda: live.hand_over(plan.template.root, plan))
+        apply.apply(plan, self._loaded, lambda: live.hand_over(plan.template.root, plan))
         kept = {
             "not in the checkpoint": plan.missing,
             "saved with another shape": [key for key, _, _ in plan.mismatched],

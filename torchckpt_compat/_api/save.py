@@ -22,7 +22,7 @@ from .._formats.torch_file import records_of_ranks
 from .._storage import drafts
 from .._storage.base import Storage
 from .._storage.paths import is_part_of_folder, locate, warn_about_safetensors_name, without_suffix
-from .._text import listing, show
+from .._text import listing, show_path
 from .._torch.serialization import save_with_records
 from .._torch.tensors import is_sharded
 from .._transfer import staging
@@ -91,8 +91,8 @@ def save_state_dict_to_disk(
         path = target.path
         if agreed.is_sharded and without_suffix(path) != path:
             warn(
-                f"This state is saved as a folder, so the suffix of {show(path, 1000)} is "
-                f"dropped: {show(without_suffix(path), 1000)}"
+                f"This state is saved as a folder, so the suffix of {show_path(path)} is "
+                f"dropped: {show_path(without_suffix(path))}"
             )
 
     def save() -> str | None:
@@ -152,7 +152,7 @@ def _warn_of_objects(state: Any, target: Storage) -> None:
     ):
         if keys := saved.refused_by_default(_suspects(state)):
             warn(
-                f"{show(target.path, 1000)} was saved, but {listing(keys)} holds an object that is "
+                f"{show_path(target.path)} was saved, but {listing(keys)} holds an object that is "
                 "neither a tensor nor plain data, so a load needs weights_only=False."
             )
 
@@ -174,7 +174,7 @@ def check_destination(target: Storage, overwrite: bool) -> None:
         raise OSError(code, "A folder already exists where this state would be one file", path)
     if is_part_of_folder(path):
         raise ValueError(
-            f"{show(path, 1000)} is named like a part of a DCP folder, and would be read as one. "
+            f"{show_path(path)} is named like a part of a DCP folder, and would be read as one. "
             "Choose another name."
         )
     if kind is not None and not overwrite:

@@ -17,7 +17,7 @@ from .._storage.base import METADATA, Damage, Storage, refuse
 from .._storage.claims import SUFFIX, Claim
 from .._storage.drafts import claims_on
 from .._storage.paths import stays_inside, without_suffix
-from .._text import show
+from .._text import show, show_path
 from .._transfer.reading import Progress
 from .whole import outline
 
@@ -75,7 +75,7 @@ class Examination:
         inner = _inner_folders(folder, names) if is_step or not is_one else []
         self._entries(entries, place, inner)
         if not (place or is_one or self.others or self.damage):
-            raise CheckpointError(f"{show(folder.path, 1000)} holds no checkpoint.")
+            raise CheckpointError(f"{show_path(folder.path)} holds no checkpoint.")
 
     def _entries(self, entries: list[Storage], place: str, folders: list[str]) -> None:
         for entry in entries:
@@ -134,7 +134,7 @@ class Examination:
         try:
             yield
         except DamagedCheckpointError as error:
-            problem = str(error).replace(show(storage.path, 1000), "it", 1)
+            problem = str(error).replace(show_path(storage.path), "it", 1)
             self.damage.append(getattr(error, "damage", Damage(storage.path, None, problem)))
 
 

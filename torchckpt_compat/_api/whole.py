@@ -15,7 +15,7 @@ from .._plan import messages
 from .._plan.plan import Whole
 from .._plan.restore import Builder
 from .._storage.base import refuse
-from .._text import show
+from .._text import show_path
 from .._torch.tensors import local_pieces
 from .._transfer.reading import Progress, Reading
 from .._tree.containers import ABSENT
@@ -93,5 +93,5 @@ def _builder_for(checkpoint: Checkpoint, top: SavedNode) -> Builder:
     try:
         refuse_absurd_paths(top, "")
     except ValueError as error:
-        raise CheckpointError(f"{show(checkpoint.path, 1000)}: {error}") from error
+        raise CheckpointError(f"{show_path(checkpoint.path)}: {error}") from error
     return Builder(checkpoint.trust is TrustLevel.ANY, safe_keys_of(checkpoint))

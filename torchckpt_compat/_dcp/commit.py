@@ -30,7 +30,7 @@ from .._storage.base import METADATA, Storage
 from .._storage.claims import DEAD_AFTER, SUFFIX, Claim, read_notes, write_notes
 from .._storage.drafts import already_exists, refuse_read_only
 from .._storage.paths import stays_inside
-from .._text import show
+from .._text import show_path
 
 _SHARD = re.compile(r"__\d+_(?:([0-9a-f]{16})_)?\d+\.distcp")  # With any token.
 _OF_A_RANK = re.compile(r"__\d+_[^/\\]*")  # Also what a subclass of torch's writer calls a shard.
@@ -60,14 +60,14 @@ class Commit:
 
         A writer with a layout of its own gets a token only to protect shards of torch's layout.
         """
-        folder, before = self.folder, listing(self.folder)
+        folder, before = self.folder, self.folder.visible_names()
         self.replaced = self._read_checkpoint(before)
         refuse_read_only(folder / name for name in self.replaced)
         claims = Claim.among(folder, before)
         earlier = steps.unfinished(self._metadata, claims) if claims else None
         notes = {"will_mark": True, "step_began": steps.begin_save(self._metadata, earlier)}
         self.claim.write(**notes)
-        names = listing(folder)
+        names = folder.visible_names()
         others = [c for c in Claim.among(folder, names) if c.token != self.claim.token]
         dead = [claim for claim in others if claim.is_dead(self.claim.written)]
         is_listed = folder.uploads_in_one_step and names  # Such a listing is never stale.
@@ -88,7 +88,7 @@ class Commit:
     def begin_on_own_disk(self) -> None:
         """On a rank whose disk the coordinator cannot see. It learns of the commit afterwards."""
         self.claim.write()
-        self._note_saves_that_are_over(listing(self.folder))
+        self._note_saves_that_are_over(self.folder.visible_names())
         self.may_be_published = True
 
     def publish(self, metadata: bytes) -> str | None:
@@ -109,7 +109,7 @@ class Commit:
         with contextlib.closing(self), contextlib.suppress(OSError):
             for name in self._old_rank_metadata:  # `dcp.load` could fall back on it.
                 (self.folder / name).remove()
-            names = listing(self.folder)
+            names = self.folder.visible_names()
             over = [name for name in names if name.endswith(SUFFIX) and self._is_over(name)]
             if drafts := [name for name in over if name.startswith(METADATA)]:
                 self.folder.remove_all(drafts)
@@ -142,11 +142,11 @@ class Commit:
         with contextlib.closing(self), contextlib.suppress(OSError):
             if self.may_be_published or self._is_named(self.token):
                 return
-            names = listing(self.folder)
+            names = self.folder.visible_names()
             self.folder.remove_all([self._marker.name, f"{METADATA}{self.claim.file.name}"])
             if self.token:
                 self.folder.remove_all({*self.new_names, *_with_token(names, self.token)})
-            elif not any(map(_shows_a_checkpoint, listing(self.folder))):
+            elif not any(map(_shows_a_checkpoint, self.folder.visible_names())):
                 self.folder.remove_all(self.new_names)
             notes = self.claim.notes
             must_keep_claim = self._left_by_dead_saves or (
@@ -169,12 +169,12 @@ class Commit:
         if (status := self.claim.file.status()) is None:
             self.may_be_published = False
             raise CheckpointError(
-                f"The save to {show(self.folder.path, 1000)} was not committed, because its files "
+                f"The save to {show_path(self.folder.path)} was not committed, because its files "
                 f"are gone. A second save from another host removes them after {DEAD_AFTER // 60} "
                 "minutes."
             )
         self.claim.written = status.modified  # That spares a request.
-        names = listing(self.folder)
+        names = self.folder.visible_names()
         self._note_saves_that_are_over(names)
         self._old_rank_metadata = [
             name for name in filter(_RANK_METADATA.fullmatch, names) if self._shards_in(name)
@@ -220,7 +220,7 @@ class Commit:
             if not claim.is_known_dead():
                 claim.file.remove()  # If it lives after all, it notices this and does not commit.
             if marker.kind is None and not self._is_named(claim.token):
-                self.folder.remove_all(_with_token(listing(self.folder), claim.token))
+                self.folder.remove_all(_with_token(self.folder.visible_names(), claim.token))
                 (self.folder / f"{METADATA}{claim.file.name}").remove()
                 claim.file.remove()
 
@@ -279,7 +279,7 @@ class OldMetadataRemover:
 
 def require_vacant(folder: Storage) -> None:
     """For `overwrite=False`. What a dead save left does not count."""
-    names = listing(folder)
+    names = folder.visible_names()
     claims, now = Claim.among(folder, names), time.time()
     listed = [claim.notes.get("shards") for claim in claims]
     left = {name for shards in listed if isinstance(shards, list) for name in map(str, shards)}
@@ -302,14 +302,6 @@ def shards_named_in(metadata: bytes) -> list[str]:
             texts = {text for _, text, _ in pickletools.genops(metadata) if isinstance(text, str)}
             names = list(filter(_token_of, texts))
     return list(filter(_is_removable, names))
-
-
-def listing(folder: Storage) -> list[str]:
-    """The names in a folder. Torch can save to a place that it may not list."""
-    try:
-        return folder.names()
-    except (FileNotFoundError, PermissionError, NotImplementedError):
-        return []
 
 
 def _is_removable(name: str) -> bool:

@@ -24,16 +24,14 @@ from .._formats import rank_values
 from .._formats.metadata import MetadataReader, check_fields
 from .._formats.record import Checksums, checksums_in
 from .._storage import steps
-from .._storage.base import METADATA, Storage
-from .._storage.claims import Claim
-from .._text import cause, show
+from .._storage.base import METADATA
+from .._text import cause, show_path
 from .._torch import dcp
 from .._transfer.checksum import crc32
 from .._tree.marks import Rank
 from .._tree.tree import DCP, Node, Tree
 from . import recognise
 from .async_save import wait_for_saves_to
-from .commit import listing
 from .ranks import Group
 from .read import read_items
 
@@ -62,6 +60,7 @@ class LoadCall(Call):
         self.run(lambda: self._load(torchs_load))
 
     def _load(self, torchs_load: Callable[..., None]) -> None:
+        """Gives torch's load a stand-in for the reader, which shows this rank's own values."""
         wait_for_saves_to(recognise.folder_of(self.reader))
         if is_acting("direct_read") and not recognise.overrides(self.reader, "read_data"):
             pause_collector()
@@ -213,7 +212,7 @@ def read_plan(
     """Takes the place of the reader's `read_data`."""
     call, folder, opened = LoadCall.using(reader), recognise.folder_of(reader), _Opened.by(reader)
     if folder is not None and is_acting("safe_overwrite") and not (call and call.group.rank):
-        check_step(folder)
+        steps.check_load_of_folder(folder)
     checksums = (opened.checksums if opened else {}) if is_acting("checked_load") else None
     if call is not None:
         call.size = sum(reader.storage_data[item.storage_index].length for item in plan.items)
@@ -221,17 +220,8 @@ def read_plan(
     return read_items(reader, plan, planner, torchs_read, checksums, same_save)
 
 
-def check_step(folder: Storage) -> None:
-    """Refuses a folder that a dead save left one step apart from what this process has loaded."""
-    folder = folder.anchored()
-    try:
-        claims = Claim.among(folder, listing(folder))
-    except Exception:  # A web server has its own ways to refuse a listing.
-        return
-    steps.check_load(folder / METADATA, claims)
-
-
 def _require_same_save(reader: FileSystemReader, consequence: str) -> None:
+    """Raises if the folder's `.metadata` is no longer the one that the reader has read."""
     opened, folder = _Opened.by(reader), recognise.folder_of(reader)
     if opened is None or folder is None:
         return
@@ -242,6 +232,6 @@ def _require_same_save(reader: FileSystemReader, consequence: str) -> None:
         if crc32((folder / METADATA).read_all()[0]) == opened.digest:
             return
     raise CheckpointError(
-        f"Another save replaced {show(folder.path, 1000)} during the load. {consequence} "
+        f"Another save replaced {show_path(folder.path)} during the load. {consequence} "
         "Load it again."
     )

@@ -18,17 +18,17 @@ from .._engine.call import acted, resume_collector, stepped_aside
 from .._errors import CheckpointError, DamagedCheckpointError
 from .._formats.items import CutShardError, Need, Shards
 from .._formats.record import Checksums
-from .._storage.base import DamageError, File, FileSlice, MemoryFile, Storage
+from .._plan.messages import PARTLY
+from .._storage.base import DamageError, FileSlice, MemoryFile, Storage, StreamFile, read_fully
 from .._storage.local import LocalStorage
 from .._text import count, listing
 from .._torch.tensors import Piece, overlapping
 from .._transfer.checksum import crc32
 from .._transfer.reading import Reading
-from .._transfer.staging import can_transfer, has_address
+from .._transfer.staging import can_transfer, has_address, report_transfers
 from .._transfer.stored import Blob, StoredTensor
 from . import recognise
 from .planned_load import COMMITTED_KEYS
-from .write import report_transfers
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint import FileSystemReader, LoadPlan, LoadPlanner, ReadItem
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 # leave little garbage. The plan is then freed without the collector ever having looked at it.
 SHORT_READ = 128 << 20
 _WORTH_WATCHING = 1 << 20  # A smaller item is checked in a copy, before torch reads it.
-_PARTLY = "The template may be partly filled."
 _HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor", "load_bytes")
 
 
@@ -112,6 +111,7 @@ class _DirectRead:
         self._left_to_torch: list[str] = []  # The keys of tensors.
 
     def run(self) -> torch.futures.Future:
+        """Carries out the plan, and returns the future that torch's reader would."""
         requests = self._plan.items
         places = [self._shards.places[request.storage_index] for request in requests]
         if sum(place.length for place in places) > SHORT_READ:
@@ -248,23 +248,19 @@ class _DirectRead:
             return None
 
 
-class _WatchedItem(File):
+class _WatchedItem(StreamFile):
     """An item behind torch's own stream. It notes the checksum of each run that torch reads."""
 
-    allows_threads = False
+    stream: Any
 
-    def __init__(self, path: str, stream: Any, size: int) -> None:
-        self.path, self.size, self._stream = path, size, stream
+    def __init__(self, path: str, stream: IO[bytes], size: int) -> None:
+        super().__init__(path, stream, size)
         self._checksums: dict[tuple[int, int], int] = {}  # By the start and the size of the run.
 
-    def read(self, start: int, size: int) -> bytes:
-        self._stream.seek(start)
-        return _read_fully(self._stream, min(size, self.size - start))
-
     def read_into(self, start: int, buffer: memoryview) -> int:
-        self._stream.seek(start)
+        self.stream.seek(start)
         done = 0
-        while done < len(buffer) and (size := self._stream.readinto(buffer[done:])):
+        while done < len(buffer) and (size := self.stream.readinto(buffer[done:])):
             done += size
         self._checksums[start, done] = crc32(buffer[:done])
         return done
@@ -303,6 +299,7 @@ class _Checker:
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
+        """Goes around the read. It blames an error on another save or on damage, if either fits."""
         # All ranks have read `.metadata` by now. So if none sees it replaced, they read one save.
         self._require_same_save("Nothing was read.")
         hook = recognise.Hook(self._slice_file, self._reader._slice_file)
@@ -310,15 +307,15 @@ class _Checker:
             with recognise.swapped(self._reader, _slice_file=hook):
                 yield
             if not self._has_checksums:
-                self._require_same_save(_PARTLY)
+                self._require_same_save(PARTLY)
         except Exception as error:
             is_damage = isinstance(error, DamagedCheckpointError)
             damage = error if is_damage else self._explain_last_item()
             if damage is not None or isinstance(error, FileNotFoundError):
-                self._require_same_save(_PARTLY)
+                self._require_same_save(PARTLY)
             if damage is None:
                 raise
-            raise DamagedCheckpointError(f"{damage} {_PARTLY}") from error
+            raise DamagedCheckpointError(f"{damage} {PARTLY}") from error
         acted("checked_load", f"checked {count(len(self._requests), 'item')}")
 
     def read(
@@ -355,7 +352,7 @@ class _Checker:
             self._check_last_item = lambda: watched.check(storages)
             stream = FileSlice(watched, 0, place.length)
         else:
-            data = _read_fully(stream, place.length)
+            data = read_fully(stream, place.length)
             item = self._shards.read_item(request.storage_index, place, MemoryFile(path, data))
             item.check_records(decode)
             stream = io.BytesIO(data)
@@ -374,14 +371,6 @@ class _Checker:
         is_whole = bool(stream.read(1))
         stream.seek(start)
         return is_whole and not start
-
-
-def _read_fully(stream: IO[bytes], size: int) -> bytes:
-    """Returns fewer bytes only at the end of the stream."""
-    data = stream.read(size) if size > 0 else b""
-    while len(data) < size and (more := stream.read(size - len(data))):
-        data += more
-    return data
 
 
 def _can_fill(target: torch.Tensor | None, request: ReadItem) -> bool:

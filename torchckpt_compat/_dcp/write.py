@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 
 from .._engine.attach import is_acting
-from .._engine.call import acted, stepped_aside
+from .._engine.call import stepped_aside
 from .._formats.items import ItemStream, write_tensor
 from .._storage.base import Storage
-from .._text import count, listing
+from .._text import listing
 from .._torch import dcp
 from .._torch.serialization import can_pickle, saves_as_usual
 from .._transfer import staging
@@ -53,7 +53,7 @@ def write_plan(
     future = torch.futures.Future()
     future.set_result(_write_shards(folder, writer, plan, values, tensors, odd))
     devices = Counter(tensor.device.type for key, tensor in tensors.items() if key not in odd)
-    report_transfers("direct_write", devices, "wrote {} straight from memory")
+    staging.report_transfers("direct_write", devices, "wrote {} straight from memory")
     if keys := [item.index.fqn for item in plan.items if id(item) in odd]:
         stepped_aside("direct_write", f"{listing(keys)} is no ordinary tensor")
     return future
@@ -64,7 +64,7 @@ def _is_writable(tensor: torch.Tensor) -> bool:
 
 
 def write_with_checksum(
-    torchs_write: Callable[[Any], WriteResult], stream: Any, is_plain_tensor: bool
+    torchs_write: Callable[[Any], WriteResult], stream: IO[bytes], is_plain_tensor: bool
 ) -> WriteResult:
     """Has torch's writer write one item to the stream, and adds its checksum to the result."""
     result = torchs_write(watched := ItemStream(stream, is_plain_tensor))
@@ -74,13 +74,6 @@ def write_with_checksum(
     if is_tensor == is_plain_tensor and (checksum := watched.checksum()) is not None:
         vars(result)[CHECKSUM] = checksum
     return result
-
-
-def report_transfers(patch: str, by_device: Counter[str], what: str) -> None:
-    """`what` is a sentence with a place for the number of tensors."""
-    for name, number in ((patch, sum(by_device.values())), ("cuda_transfer", by_device["cuda"])):
-        if number and is_acting(name):
-            acted(name, what.format(count(number, "tensor")))
 
 
 def _why_torch_must_write(

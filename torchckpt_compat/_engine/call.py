@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from .._text import cause
-from . import attach, scopes, state
-from . import log as call_log
+from . import attach, log, scopes, state
 
 T = TypeVar("T")
 C = TypeVar("C", bound="Call")
@@ -71,6 +70,7 @@ class Call:
             self._scopes.append(scopes.pin_for_all_threads(patch))
 
     def run(self, work: Callable[[], T]) -> T:
+        """Does the work as the running call, and then logs it."""
         started, failure = time.perf_counter(), None
         try:
             try:
@@ -109,12 +109,12 @@ class Call:
         elif is_logging() and (failure or not is_staging):
             line = {"call": self.name, "path": self.path, "bytes": size}
             outcome = {"acted": self.acted, "stepped_aside": self.stepped_aside, "error": failure}
-            call_log.write({**line, "seconds": round(seconds, 6), **outcome})
+            log.write({**line, "seconds": round(seconds, 6), **outcome})
 
 
 def is_logging() -> bool:
     """Whether `TORCHCKPT_COMPAT_LOG` asks for a line for each save and load."""
-    return call_log.destination() is not None
+    return log.destination() is not None
 
 
 def _summary(error: BaseException) -> str:
@@ -173,10 +173,6 @@ def stepped_aside(name: str, why: str) -> None:
     if call := Call.current():
         call.stepped_aside[name] = why
     logger.info("%s stepped aside: %s", name, why)
-
-
-def log(message: str) -> None:
-    logger.info("%s", message)
 
 
 @dataclass(frozen=True)

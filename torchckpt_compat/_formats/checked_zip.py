@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import errno
 import io
-import mmap
 import os
 import re
 import stat
@@ -17,24 +16,19 @@ from typing import IO, Any
 import torch
 
 from .._errors import DamagedCheckpointError
-from .._storage.base import Damage, DamageError, File, FileSlice, MemoryFile, refuse
+from .._storage.base import Damage, DamageError, File, FileSlice, MemoryFile, StreamFile, refuse
 from .._storage.local import LocalFile, LocalStorage
 from .._text import show
 from .._torch.serialization import ReadStorage, why_torch_refuses
-from .._torch.tensors import Piece
-from .._transfer.checksum import crc32
 from .._transfer.reading import Reading
 from .._transfer.staging import memory_at
-from .._transfer.stored import StoredTensor
 from .zip_archive import LOCAL, MemberBlob, SmallRecords, ZipArchive
 
 _WORTH_THREADS = 8 << 20  # In a smaller file, starting them costs more than they save.
 _LARGE = 128 << 10  # From this size on, a record is read by the threads.
 _AHEAD = 128 << 20  # How much is read before torch asks for it.
-_HUGE_PAGE = 2 << 20
 _MAPPED = "torchckpt-mapped"
 _TO_LOAD_ANYWAY = 'To load it as it is, use `with torchckpt_compat.unpatched("checked_load"):`.'
-_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
 class CheckedReader:
@@ -49,7 +43,7 @@ class CheckedReader:
         self._torchs, self._stream, self.file = torchs, stream, _file_of(stream, name)
         self.has_record = torchs.has_record
         self._start, self.size = start, self.file.size - start
-        self._is_direct = not isinstance(self.file, _StreamFile)
+        self._is_direct = not isinstance(self.file, StreamFile)
         self._small = SmallRecords(self.file, start) if self._is_direct else None
         has_listing = self._small is not None and self._small.has_checksum("data.pkl")
         self.has_checksums = has_listing or self.archive.blob("data.pkl").crc is not None
@@ -95,10 +89,11 @@ class CheckedReader:
             return self._torchs.get_record(name)
         blob = self.archive.blob(name)
         data = self._by_torch(blob, self._torchs.get_record, name)
-        _check(blob, data)
+        blob.check(data)
         return data
 
     def get_storage_from_record(self, name: str, size: int, kind: Any) -> Any:
+        """A tensor's checked bytes, read in the fastest way that their size and stream allow."""
         if not self.reads_tensors:  # Older releases read a tensor that goes to the meta device.
             return ReadStorage(torch.UntypedStorage(size))
         if not self.checks_tensors:
@@ -119,7 +114,7 @@ class CheckedReader:
         if size != blob.size:  # Torch does not say how much it has read.
             self.get_record(name)
         elif size:
-            _check(blob, memory_at(tensor.untyped_storage().data_ptr(), size))
+            blob.check(memory_at(tensor.untyped_storage().data_ptr(), size))
         return tensor
 
     def serialization_id(self) -> str:
@@ -175,9 +170,7 @@ class CheckedReader:
             # Threads fill these tensors, so no mode of the caller's may wrap them.
             with torch.inference_mode(False), torch._C._DisableFuncTorch():
                 for upcoming in self._batch_starting_at(blob):
-                    data = self._ahead[upcoming.name] = _new_bytes(upcoming.size)
-                    whole = StoredTensor(upcoming, torch.uint8, (upcoming.size,), (1,))
-                    reading.add(upcoming, [(whole, Piece((0,), data))])
+                    self._ahead[upcoming.name] = reading.bytes_of(upcoming)
                 reading.wait()
         return self._ahead.pop(blob.name)
 
@@ -220,29 +213,14 @@ def _note_beside(path: str) -> str:
     return os.path.join(folder, f".{name}.{_MAPPED}")
 
 
-def _check(blob: MemberBlob, data: bytes | memoryview) -> None:
-    if blob.crc is not None and crc32(data) != blob.crc:
-        refuse([blob.wrong_checksum()])
-
-
 def _read(blob: MemberBlob) -> torch.UntypedStorage:
     file, start = blob.locate()
     storage = torch.UntypedStorage(blob.size)
     memory = memory_at(storage.data_ptr(), blob.size)
     if file.read_into(start, memory) != blob.size:
         refuse([blob.damage("the file is cut short")])
-    _check(blob, memory)
+    blob.check(memory)
     return storage
-
-
-def _new_bytes(size: int) -> torch.Tensor:
-    """Asks for huge pages, because the first touch of small ones is most of a load's time."""
-    data = torch.empty(size, dtype=torch.uint8, device="cpu")
-    skipped = -data.data_ptr() % _HUGE_PAGE
-    if _madvise is not None and size - skipped >= _HUGE_PAGE:
-        first, length = data.data_ptr() + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        _madvise(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return data
 
 
 def _file_of(stream: Any, name: str) -> File:
@@ -253,21 +231,5 @@ def _file_of(stream: Any, name: str) -> File:
     is_plain = type(raw) is io.FileIO and hasattr(os, "preadv")
     if is_plain and stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
         return LocalFile(name, raw.fileno())
-    return _StreamFile(name, stream)
-
-
-class _StreamFile(File):
-    """Any seekable stream. Torch's reader seeks before each read, so the position may move."""
-
-    allows_threads = False
-
-    def __init__(self, path: str, stream: IO[bytes]) -> None:
-        stream.seek(0, io.SEEK_END)
-        self.path, self.size, self._stream = path, stream.tell(), stream
-
-    def read(self, start: int, size: int) -> bytes:
-        self._stream.seek(start)
-        data = b""
-        while len(data) < size and (more := self._stream.read(size - len(data))):
-            data += more
-        return data
+    stream.seek(0, io.SEEK_END)  # Torch's reader seeks before each read.
+    return StreamFile(name, stream, stream.tell())

@@ -8,9 +8,9 @@ import functools
 import re
 
 from .._errors import CheckpointError, DamagedCheckpointError, warn
-from .._storage.base import LFS_POINTER, File, Storage, is_lfs_pointer
+from .._storage.base import File, Storage, refuse_empty_or_pointer
 from .._storage.paths import METADATA, is_part_of_folder, without_suffix
-from .._text import listing, show
+from .._text import listing, show_path
 from . import hugging_face
 from .checkpoint import Checkpoint, SingleFile, TrustLevel
 from .hugging_face import HuggingFaceFolder
@@ -38,7 +38,7 @@ def open_checkpoint(
     storage = _intended_path(storage, is_resume)
     kind = storage.kind
     if kind == "other":
-        raise CheckpointError(f"{show(storage.path, 1000)} is a device or a pipe, not a file.")
+        raise CheckpointError(f"{show_path(storage.path)} is a device or a pipe, not a file.")
     if (kind == "folder" or means_folder) and _is_dcp(storage):
         from .folder import Folder  # Importing DCP takes seconds.
 
@@ -51,7 +51,7 @@ def open_checkpoint(
         slices = list(filter(hugging_face.SLICE.fullmatch, names))
         if entry is None and not slices:
             raise _explain_folder(storage, sorted(names))
-        if entry and slices and _modified(storage / slices[0]) > _modified(storage / entry):
+        if entry and slices and (storage / slices[0]).modified > (storage / entry).modified:
             _report_older(storage / entry, storage / slices[0], is_resume)
         return HuggingFaceFolder(storage, entry, open_, trust, checked)
     if storage.name.endswith(hugging_face.INDEX_SUFFIX):
@@ -62,7 +62,7 @@ def open_checkpoint(
     if isinstance(single, SafetensorsFile) and any(map(any, single.corners.values())):
         single.close()
         raise CheckpointError(
-            f"{show(storage.path, 1000)} holds one rank's slices of its tensors. Put it beside the "
+            f"{show_path(storage.path)} holds one rank's slices of its tensors. Put it beside the "
             "other ranks' files, under the name that torch gave it."
         )
     return single
@@ -78,18 +78,13 @@ def open_file(storage: Storage, trust: TrustLevel, checked: bool) -> SingleFile:
         raise
 
 
-def _modified(file: Storage) -> float:
-    status = file.status()
-    return status.modified if status else 0
-
-
 def _is_dcp(folder: Storage) -> bool:
     return (folder / METADATA).kind == "file"
 
 
 def _report_older(chosen: Storage, other: Storage, is_resume: bool) -> None:
     """Says that a name leads to one save and also stands for another, which may be the later."""
-    older, newer = show(chosen.path, 1000), show(other.path, 1000)
+    older, newer = show_path(chosen.path), show_path(other.path)
     if not is_resume:
         return warn(f"Reading {older}, but {newer} is newer.")
     raise CheckpointError(
@@ -106,16 +101,16 @@ def _intended_path(storage: Storage, is_resume: bool) -> Storage:
         if beside is None:
             raise FileNotFoundError(errno.ENOENT, "No such checkpoint", storage.path)
         return folder
-    own = (storage / METADATA).status() if beside and status.kind == "folder" else status
+    named = (storage / METADATA).status() if beside and status.kind == "folder" else status
     # Some clocks tick only once a second, so an equal time does not rule out a later save.
-    if beside and own and beside.modified and beside.modified >= own.modified:
+    if beside and named and beside.modified and beside.modified >= named.modified:
         _report_older(storage, folder, is_resume)
     return storage.parent if status.kind == "file" and is_part_of_folder(storage.path) else storage
 
 
 def _open_file(file: File, storage: Storage, trust: TrustLevel, checked: bool) -> SingleFile:
     """Chooses the format by the first bytes, or says what else the file is."""
-    head, where = file.read(0, 512), show(file.path, 1000)
+    head, where = file.read(0, 512), show_path(file.path)
     if head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= MAX_HEADER:
         return SafetensorsFile(file, storage, trust, checked)
     if head.startswith(LOCAL):
@@ -127,10 +122,7 @@ def _open_file(file: File, storage: Storage, trust: TrustLevel, checked: bool) -
         return ZipFile(archive, storage, trust, checked)
     if OLD_MAGIC.to_bytes(10, "little") in head[:32] or head.startswith(b"L%d" % OLD_MAGIC):
         return OldFile(file, storage, trust, checked)
-    if not head:
-        raise DamagedCheckpointError(f"{where} is empty. The save or a copy was cut short.")
-    if is_lfs_pointer(head):
-        raise CheckpointError(f"{where}: {LFS_POINTER}.")
+    refuse_empty_or_pointer(head, file.path)
     if len(head) < 9 or not head.strip(b"\0"):
         raise DamagedCheckpointError(f"{where} is cut short, or was never written in full.")
     kinds = (text for magic, text in _OTHER_FILES.items() if head.startswith(magic))
@@ -142,10 +134,10 @@ def _explain_folder(folder: Storage, names: list[str]) -> CheckpointError:
     """Says why a folder with these entries is no checkpoint."""
     if numbered := sorted(filter(hugging_face.NUMBERED.fullmatch, names)):
         return DamagedCheckpointError(
-            f"{show(folder.path, 1000)} has the shards {listing(numbered, 3)}, and no index that "
+            f"{show_path(folder.path)} has the shards {listing(numbered, 3)}, and no index that "
             "lists them. The save or a download did not finish."
         )
-    opening = f"{show(folder.path, 1000)} has no .metadata"
+    opening = f"{show_path(folder.path)} has no .metadata"
     if any(re.fullmatch(r"__\d+\.metadata", name) for name in names):
         return CheckpointError(
             f"{opening}, only one for each rank: it was saved with use_collectives=False. "

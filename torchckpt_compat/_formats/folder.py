@@ -11,10 +11,10 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from .._errors import CheckpointError, DamagedCheckpointError
-from .._storage.base import LFS_POINTER, Damage, DamageError, Storage, is_lfs_pointer, refuse
+from .._storage.base import Damage, DamageError, Storage, refuse, refuse_empty_or_pointer
 from .._storage.claims import SUFFIX
 from .._storage.paths import METADATA, is_part_of_folder
-from .._text import cause, show
+from .._text import cause, show, show_path
 from .._torch import tensors
 from .._torch.tensors import Piece, box, is_quantized
 from .._transfer.checksum import crc32
@@ -46,12 +46,7 @@ class Folder(Checkpoint):
         data, self._version = self._metadata_file.read_all()
         self.digest, self._metadata_size = crc32(data), len(data)
         where = self._metadata_file.path
-        if is_lfs_pointer(data):
-            raise CheckpointError(f"{show(where, 1000)}: {LFS_POINTER}.")
-        if not data:
-            raise DamagedCheckpointError(
-                f"{show(where, 1000)} is empty. The save or a copy was cut short."
-            )
+        refuse_empty_or_pointer(data, where)
         checksums = checksums_in(data, where) if checked else {}
         self.reader = MetadataReader(data, where, trusted=self.trust is TrustLevel.ANY)
         self.metadata = self.reader.read()
@@ -261,7 +256,7 @@ class Folder(Checkpoint):
         try:
             yield
         except (AttributeError, IndexError, TypeError, ValueError) as error:
-            where = show(self._metadata_file.path, 1000)
+            where = show_path(self._metadata_file.path)
             raise DamagedCheckpointError(f"{where} is damaged ({cause(error)}).") from error
 
 

@@ -17,10 +17,10 @@ import torch
 
 from .._errors import CheckpointError
 from .._storage import drafts
-from .._storage.base import LFS_POINTER, Damage, DamageError, MemoryFile, Storage, is_lfs_pointer
+from .._storage.base import Damage, DamageError, MemoryFile, Storage, refuse_empty_or_pointer
 from .._storage.drafts import refuse_read_only
 from .._storage.paths import METADATA, stays_inside
-from .._text import cause, show
+from .._text import cause, show, show_path
 from .._torch.tensors import tiles
 from .._transfer.reading import Progress
 from .._transfer.stored import Slice, SlicedTensor, StoredTensor
@@ -55,12 +55,11 @@ def has_weights(names: Collection[str]) -> bool:
 
 def _read_index(index: Storage) -> tuple[dict[str, str], dict[str, Any], object]:
     """The file of each key, the index's own notes, and the version of the index that was read."""
-    status, where = index.status(), show(index.path, 1000)
+    status, where = index.status(), show_path(index.path)
     if status is not None and status.size > MAX_HEADER:
         raise CheckpointError(f"{where} is larger than {MAX_HEADER:,} bytes, so it is no index.")
     data, version = index.read_all()
-    if is_lfs_pointer(data):
-        raise CheckpointError(f"{where}: {LFS_POINTER}.")
+    refuse_empty_or_pointer(data, index.path)
     try:
         content = json.loads(data)
         files, notes = dict(content["weight_map"].items()), dict(content.get("metadata") or {})
@@ -153,7 +152,7 @@ class HuggingFaceFolder(SingleFile):
             weights = part.outline()
             weights = part.load() if unbuilt_parts(weights) else weights
             if not isinstance(weights, dict):
-                raise CheckpointError(f"{show(part.path, 1000)} holds no dict of weights.")
+                raise CheckpointError(f"{show_path(part.path)} holds no dict of weights.")
             corners = part.corners if isinstance(part, SafetensorsFile) else {}
             for key, tensor in weights.items():
                 if key in corners and (self._entry is None or any(corners[key])):

@@ -17,7 +17,7 @@ import torch
 
 from .._pickling import reader
 from .._pickling.unpicklers import Foreign, MovedAwareUnpickler, foreign
-from .._text import listing, show
+from .._text import listing, show, show_path
 from .._torch.serialization import Records, allowed_globals, is_weights_only_forced, load_records
 from .._transfer.reading import Reading
 from .._transfer.stored import StoredTensor
@@ -164,7 +164,7 @@ def explaining_refusal(
 
     def needs_trust() -> NeedsTrustError:
         return NeedsTrustError(
-            f"{show(path, 1000)} holds objects that are neither tensors nor plain data: "
+            f"{show_path(path)} holds objects that are neither tensors nor plain data: "
             f"{places(refused())}. Unpickling them can run code."
         )
 
@@ -180,7 +180,7 @@ def explaining_refusal(
             raise
         found = [(name, key) for name, key in refused() if name not in allowed_globals()]
         raise pickle.UnpicklingError(
-            f"Weights only load failed. {show(path, 1000)} holds "
+            f"Weights only load failed. {show_path(path)} holds "
             f"{places(found) or show(item or 'an object')}, which weights_only=True refuses. "
             f"{_IF_TRUSTED} {show(error, 2000)}"
         ) from error
@@ -203,7 +203,7 @@ def safe_keys_of(checkpoint: Checkpoint) -> Callable[[str, bytes], Any] | None:
                     return key
             return reader.load_weights_only(io.BytesIO(data), no_storage, {})
         raise pickle.UnpicklingError(
-            f"Weights only load failed. {show(checkpoint.path, 1000)} has the dict key "
+            f"Weights only load failed. {show_path(checkpoint.path)} has the dict key "
             f"{show(text)}, an object that weights_only=True refuses. {_IF_TRUSTED}"
         )
 

@@ -16,7 +16,7 @@ import torch
 
 from .._errors import CheckpointError, DamagedCheckpointError
 from .._storage.base import Damage, File, Storage
-from .._text import cause, show
+from .._text import cause, show, show_path
 from .._torch.tensors import contiguous_strides, is_ordinary, plain_values
 from .._transfer.reading import Progress
 from .._transfer.stored import Blob, StoredTensor
@@ -65,7 +65,7 @@ class SafetensorsFile(SingleFile):
             self._tensors = {key: self._tensor(key, entry) for key, entry in header.items()}
         except _GARBLED as error:
             raise DamagedCheckpointError(
-                f"{show(self.path, 1000)} is cut short or has a garbled header ({cause(error)})."
+                f"{show_path(self.path)} is cut short or has a garbled header ({cause(error)})."
             ) from error
 
     def outline(self) -> Any:
@@ -89,7 +89,7 @@ class SafetensorsFile(SingleFile):
         dtype = getattr(torch, DTYPES.get(entry["dtype"], ""), None)
         if dtype is None:
             raise CheckpointError(
-                f"{show(self.path, 1000)} holds {show(key)} as {show(entry['dtype'])}, a dtype "
+                f"{show_path(self.path)} holds {show(key)} as {show(entry['dtype'])}, a dtype "
                 f"that cannot be read with torch {torch.__version__}."
             )
         shape, (start, end) = tuple(entry["shape"]), entry["data_offsets"]

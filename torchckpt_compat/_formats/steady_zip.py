@@ -20,7 +20,7 @@ from .._torch.serialization import saves_as_usual
 from .._transfer.checksum import crc32
 from .._transfer.reading import Transfer
 from .._transfer.staging import memory_at, move
-from .zip_archive import CENTRAL, ENTRY, ZipArchive
+from .zip_archive import CENTRAL, ZipArchive, entries_in
 
 _LARGEST_COPY = 128 << 20
 _PIECE = 1 << 20
@@ -121,11 +121,7 @@ def live_memory(data: Any, size: int) -> memoryview | None:
 
 def _with_checksums(directory: bytes, checksums: dict[str, int]) -> bytearray:
     """A zip directory in which the named records have these checksums."""
-    mended, at = bytearray(directory), 0
-    while directory.startswith(CENTRAL, at):
-        _, _, *lengths, _ = ENTRY.unpack_from(directory, at)
-        path = directory[at + ENTRY.size : at + ENTRY.size + lengths[0]]
-        if (name := path.partition(b"/")[2].decode()) in checksums:
-            struct.pack_into("<I", mended, at + _CRC_IN_ENTRY, checksums[name])
-        at += ENTRY.size + sum(lengths)
+    mended, entries = bytearray(directory), entries_in(directory)
+    for name, crc in checksums.items():
+        struct.pack_into("<I", mended, entries[name.encode()][-1] + _CRC_IN_ENTRY, crc)
     return mended

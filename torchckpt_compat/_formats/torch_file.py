@@ -20,7 +20,7 @@ import torch
 from .._errors import CheckpointError
 from .._pickling.unpicklers import InertUnpickler, check_framing, peek_protocol
 from .._storage.base import Damage, DamageError, File, FileSlice, Storage, refuse
-from .._text import cause, show
+from .._text import cause, show_path
 from .._torch.serialization import allowed_globals, refuses_old_format
 from .._transfer.reading import Progress, Reading
 from .._transfer.stored import Blob, StoredTensor
@@ -273,7 +273,7 @@ class OldFile(TorchFile):
         weights_only = self.trust is not TrustLevel.ANY
         if weights_only and refuses_old_format():
             raise pickle.UnpicklingError(
-                f"{show(self.path, 1000)} is in torch's old format, which torch "
+                f"{show_path(self.path)} is in torch's old format, which torch "
                 f"{torch.__version__} refuses under weights_only=True. Rewrite it with "
                 "`torchckpt-compat convert SOURCE DESTINATION`, which runs no code for plain "
                 "data and dense tensors, or pass weights_only=False if you trust it."

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from .._storage.base import Damage, DamageError, File, Storage
 from .._storage.claims import SUFFIX, read_notes, write_notes
 from .._storage.paths import stays_inside, without_suffix
-from .._text import show
+from .._text import show_path
 from .._transfer.checksum import crc32
 from .zip_archive import LOCAL, ZipArchive
 
@@ -239,7 +239,7 @@ def damage(folder: Storage, progress: Callable[[int], None] = lambda n: None) ->
         if is_checked and _size_and_checksum(file, progress) != stored:
             problem = (
                 "it differs from the checksum of its save. If it was changed on purpose, "
-                f"delete {show((folder / STAMP).path, 1000)}"
+                f"delete {show_path((folder / STAMP).path)}"
             )
             yield Damage(file.path, None, problem)
 

@@ -16,7 +16,7 @@ import zlib
 from typing import Any
 
 from .._errors import FailedWriteError
-from .._storage.base import Damage, DamageError, File, FileSlice, MemoryFile, refuse
+from .._storage.base import Damage, DamageError, File, FileSlice, MemoryFile
 from .._storage.local import LocalFile, why_writes_fail
 from .._text import cause, show
 from .._torch.serialization import why_torch_refuses
@@ -28,7 +28,8 @@ LOCAL, CENTRAL = b"PK\x03\x04", b"PK\x01\x02"
 END, END_64, LOCATOR_64 = b"PK\x05\x06", b"PK\x06\x06", b"PK\x06\x07"
 _HEADER = struct.Struct("<4s22xHH")  # The signature, and the lengths of the name and extra field.
 # Of an entry: the checksum, the size, the lengths of the three parts after it, and the place.
-ENTRY = struct.Struct("<16xI4xIHHH8xI")
+_ENTRY = struct.Struct("<16xI4xIHHH8xI")
+_Listed = tuple[int, int, int, int]  # A record's checksum, size and place, and its entry's place.
 _END = struct.Struct("<4s8xII2x")  # The signature, and the directory's length and place.
 _LARGEST_SMALL, _USUAL_HEADER = 1 << 20, 512
 _CLOSING_SIZE = 98  # Of the three closing parts together.
@@ -43,6 +44,7 @@ class MemberBlob(Blob):
     limit: int  # Where the archive's members end.
 
     def locate(self) -> tuple[File, int]:
+        """Reads its header. A compressed member is unpacked into memory."""
         header = self.file.read(self.start, _HEADER.size).ljust(_HEADER.size)
         signature, name_length, extra_length = _HEADER.unpack(header)
         start = self.start + _HEADER.size + name_length + extra_length
@@ -61,8 +63,8 @@ class MemberBlob(Blob):
         """All of its bytes. With `checked`, they are compared with the checksum first."""
         file, start = self.locate()
         data = file.read(start, self.size)
-        if checked and self.crc is not None and crc32(data) != self.crc:
-            refuse([self.wrong_checksum()])
+        if checked:
+            self.check(data)
         return data
 
 
@@ -126,19 +128,19 @@ class SmallRecords:
     def __init__(self, file: File, start: int) -> None:
         """The archive must end with the file."""
         self._file, self._start = file, start
-        self._entries: dict[bytes, tuple[int, int, int]] = {}  # Checksum, size and place, by name.
+        self._entries: dict[bytes, _Listed] = {}
         end = file.read(max(0, file.size - _END.size), _END.size).ljust(_END.size)
         signature, length, offset = _END.unpack(end)
         if signature == END and start + offset + length + _CLOSING_SIZE == file.size:
             with contextlib.suppress(struct.error):
-                self._entries = self._listed(file.read(start + offset, length))
+                self._entries = entries_in(file.read(start + offset, length))
 
     def has_checksum(self, name: str) -> bool:
         return self._entries.get(name.encode(), (0,))[0] != 0
 
     def read(self, name: str) -> tuple[bytes, int] | None:
         """A record's checked bytes, and where in the file they end."""
-        crc, size, offset = self._entries.get(name.encode(), (0, 0, 0))
+        crc, size, offset, _ = self._entries.get(name.encode(), (0, 0, 0, 0))
         if not crc or size > _LARGEST_SMALL:
             return None
         data = self._file.read(self._start + offset, _USUAL_HEADER + size)
@@ -147,15 +149,16 @@ class SmallRecords:
         data = data[skipped : skipped + size]
         return (data, self._start + offset + skipped + size) if crc32(data) == crc else None
 
-    @staticmethod
-    def _listed(directory: bytes) -> dict[bytes, tuple[int, int, int]]:
-        entries, at = {}, 0
-        while at < len(directory):
-            crc, size, name_length, extra, comment, offset = ENTRY.unpack_from(directory, at)
-            at += ENTRY.size + name_length
-            entries[directory[at - name_length : at].partition(b"/")[2]] = crc, size, offset
-            at += extra + comment
-        return entries
+
+def entries_in(directory: bytes) -> dict[bytes, _Listed]:
+    """The entries of a directory that torch wrote, by the names of their records."""
+    entries, at = {}, 0
+    while directory.startswith(CENTRAL, at):
+        crc, size, name_length, extra, comment, offset = _ENTRY.unpack_from(directory, at)
+        end = at + _ENTRY.size + name_length
+        entries[directory[end - name_length : end].partition(b"/")[2]] = crc, size, offset, at
+        at = end + extra + comment
+    return entries
 
 
 def require_whole(written: str, name: str) -> None:

@@ -9,7 +9,6 @@ from .._engine.patch import Patch
 from .._errors import warn
 from .._plan import moments, schedules, unstepped
 from .._plan.messages import UNFREEZE
-from .._plan.optimizers import check_sharding
 from .._text import listing
 from .._torch.modules import parameters_of
 from .._torch.tensors import is_sharded
@@ -22,9 +21,9 @@ _SCHEDULERS = "torch.optim.lr_scheduler"
 def _unflatten(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
     """Torch looks up each flat key, so the load marks a parameter without state by None."""
     nested = wrapped(*args, **kwargs)
-    for own in nested["state"].values():
-        if all(value is None for value in own.values()):
-            own.clear()
+    for state in nested["state"].values():
+        if all(value is None for value in state.values()):
+            state.clear()
     return nested
 
 
@@ -57,7 +56,6 @@ def _init_state(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) 
 def _load_state_dict(wrapped: Wrapped, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
     """Torch gives out state by position, and casts all of it to its parameter's dtype."""
     state_dict = argument(args, kwargs, 0, "state_dict")
-    check_sharding(optimizer, state_dict)
     with moments.loading_exactly(optimizer, state_dict):
         result = wrapped(*args, **kwargs)
     schedules.after_loading(optimizer)

@@ -22,7 +22,7 @@ from .._formats.trainer_folder import FolderSave, RankRole
 from .._storage.base import Storage, refuse
 from .._storage.claims import SUFFIX, Claim
 from .._storage.local import LocalStorage
-from .._text import cause, show
+from .._text import cause, show, show_path
 from .calls import Args, Kwargs, Wrapped, argument, replaced
 
 # Each takes the library's object and the arguments of its call.
@@ -144,7 +144,7 @@ def _check(patch: str, name: str, folder: Storage | None) -> None:
 
     def check() -> None:
         if problem := trainer_folder.why_not_resumable(folder):
-            raise DamagedCheckpointError(f"{show(folder.path, 1000)}: {problem}.")
+            raise DamagedCheckpointError(f"{show_path(folder.path)}: {problem}.")
         refuse(trainer_folder.damage(folder, sizes.append))
         call.size = sum(sizes)
         acted(patch, f"checked {show(folder.path)}")
@@ -156,7 +156,7 @@ def _is_passed_over(patch: str, path: str) -> bool:
     """Whether an automatic resume leaves the folder out. If so, it says why."""
     with contextlib.suppress(OSError):
         if trainer_folder.why_not_resumable(LocalStorage(path)):
-            logger.warning("Passing over %s, because its save did not finish.", show(path, 1000))
+            logger.warning("Passing over %s, because its save did not finish.", show_path(path))
             acted(patch, f"passed over {show(path)}")
             return True
     return False
@@ -297,7 +297,7 @@ def _set_unfinished_aside(target: Storage, rotates: bool) -> None:
             if not trainer_folder.was_saved_here(folder) and trainer_folder.why_unfinished(folder):
                 aside = root.parent / f"unfinished-{folder.name}-{os.urandom(4).hex()}"
                 os.rename(folder.path, aside.path)
-                logger.warning("Moved an unfinished save to %s.", show(aside.path, 1000))
+                logger.warning("Moved an unfinished save to %s.", show_path(aside.path))
 
 
 def _mark_after_barrier(wrapped: Wrapped, instance: Any, args: Args, kwargs: Kwargs) -> Any:

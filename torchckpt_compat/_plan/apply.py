@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._engine.call import log
+from .._engine.call import logger
 from .._errors import CheckpointError, warn
 from .._text import listing, show
 from .._torch.modules import is_extra_state
@@ -144,7 +144,7 @@ def _built_values(
 def _warn_about_casts(plan: LoadPlan, loaded: Loaded) -> None:
     """Rounded weights get a line in the log. Rounded moments and lost values get a warning."""
     if rounded := [key for key in plan.narrowed if key not in loaded.overflowed]:
-        log(f"cast to the template's narrower dtype: {listing(rounded)}")
+        logger.info("cast to the template's narrower dtype: %s", listing(rounded))
         state = set().union(*optimizers.saved_optimizers(plan.manifest).values())
         if moments := [key for key in rounded if key in state and plan.manifest.entries[key].shape]:
             warn(

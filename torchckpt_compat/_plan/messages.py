@@ -104,6 +104,15 @@ def other_parameters(key: str, reason: str) -> str:
     )
 
 
+def unsharded_moments(keys: Sequence[str]) -> str:
+    """For saved moments that would be loaded whole, beside sharded parameters."""
+    return (
+        f"The optimizer has sharded parameters, and no sharded state to load {listing(keys)} "
+        "into. Take the template from torch.distributed.checkpoint.state_dict.get_state_dict on "
+        "a new optimizer, which creates those tensors."
+    )
+
+
 def changed_keys(gained: Sequence[str], lost: Sequence[str]) -> str:
     """For the keys that dicts in a list gained or lost."""
     changes = [f"adds {listing(gained)}"] * bool(gained) + [f"drops {listing(lost)}"] * bool(lost)

@@ -17,7 +17,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from .._engine.call import acted
+from .._engine.call import Call, acted
 from .._errors import CheckpointError, warn
 from .._formats.manifest import Manifest
 from .._text import listing, show
@@ -27,7 +27,7 @@ from .._torch.modules import (
     parameters_of,
     steps_with_torchs_code,
 )
-from .._torch.tensors import identity, is_dense, is_narrowing, local_tensor
+from .._torch.tensors import identity, is_dense, is_narrowing, is_sharded, local_tensor
 from .._tree.containers import ABSENT, entries_of, with_changes
 from .._tree.tree import Kind, Node, Tree, below
 from . import messages, optimizers
@@ -40,6 +40,10 @@ _LIKE_THE_PARAMETER = {
     *("ax", "row_var", "col_var", "variance"),
     *("d", "t", "H_diag", "prev_flat_grad", "old_dirs", "old_stps", "ro", "al"),  # LBFGS
 }
+
+
+class LoadOfObjects(Call):
+    """A load that gives live objects their state, with any optimizer that is hidden in them."""
 
 
 @contextlib.contextmanager
@@ -83,6 +87,8 @@ class _Load:
             raise _another_order(
                 f"the shapes of {listing(misplaced)} are those of each other's parameters"
             )
+        if LoadOfObjects.is_running_here() and (keys := _unsharded(optimizer, self._states)):
+            raise CheckpointError(messages.unsharded_moments(keys))
         return state_dict
 
     def undo_casts(self, optimizer: Optimizer) -> None:
@@ -91,15 +97,14 @@ class _Load:
             state = optimizer.state.get(parameter)
             for name in saved.keys() & state.keys() if isinstance(saved, dict) and state else ():
                 if name != "step":  # Torch has rules of its own for that.
-                    key, must_cast = (
-                        f"{STATE}.{id_}.{name}",
-                        self._is_torchs and name in _LIKE_THE_PARAMETER,
-                    )
+                    must_cast = self._is_torchs and name in _LIKE_THE_PARAMETER
+                    key = f"{STATE}.{id_}.{name}"
                     state[name] = self._uncast(key, saved[name], state[name], must_cast)
         if self._kept:
             acted("optimizer_state", f"kept {listing(self._kept)} as saved")
 
     def _uncast(self, key: str, saved: Any, cast: Any, must_cast: bool) -> Any:
+        """The saved value where it can stay as it was, and else what torch made of it."""
         if isinstance(saved, str):  # Torch makes the text of a generator of it.
             return saved
         if not (isinstance(saved, torch.Tensor) and isinstance(cast, torch.Tensor)):
@@ -133,6 +138,17 @@ def _states_in(state_dict: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     """By position, each parameter's id and its state or None."""
     return [
         (id_, state_dict[STATE].get(id_)) for group in state_dict[GROUPS] for id_ in group[PARAMS]
+    ]
+
+
+def _unsharded(optimizer: Optimizer, states: list[tuple[Any, Any]]) -> list[str]:
+    """The keys of plain moments for sharded parameters, which would fail at the next step."""
+    return [
+        f"{STATE}.{id_}.{name}"
+        for (id_, state), parameter in zip(states, parameters_of(optimizer))
+        for name, value in entries_of(state)
+        if is_torchs_optimizer(optimizer) and is_sharded(parameter) and name != "step"
+        if isinstance(value, torch.Tensor) and value.dim() and not is_sharded(value)
     ]
 
 
@@ -275,10 +291,10 @@ def _changed_models(
     node: Node, template: Tree, manifest: Manifest
 ) -> Iterator[tuple[Node, list[str]]]:
     """Each dict outside the optimizer with new or reordered tensors, and its saved keys."""
-    own = set(node.walk())
+    in_optimizer = set(node.walk())
     for model in template.root_and_containers():
         tensors = {step: None for step, part in model.children.items() if part.kind is Kind.TENSOR}
-        if tensors and model.kind is Kind.DICT and model not in own:
+        if tensors and model.kind is Kind.DICT and model not in in_optimizer:
             saved = manifest.find(model.saved_path)
             order = saved.steps() if saved else []
             if order and [step for step in order if step in tensors] != list(tensors):

@@ -9,27 +9,20 @@ Only the latter can be flat. A parameter that has had no gradient yet has no sta
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 
-from .._errors import CheckpointError
 from .._formats.manifest import Manifest
-from .._text import listing
-from .._torch.modules import is_torchs_optimizer, parameters_of
-from .._torch.tensors import is_sharded
+from .._torch.modules import parameters_of
 from .._tree.tree import Kind, Node, Path, below
 
 STATE, GROUPS, PARAMS, NAMES = "state", "param_groups", "params", "param_names"
 SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 FLAT_STATE, FLAT_GROUPS = f"{STATE}.", f"{GROUPS}."
 Read = Callable[[list[str]], dict[str, Any]]  # Gives the values of some small pickled entries.
-
-_is_refusing = ContextVar("is_refusing", default=False)
 
 
 class Group(NamedTuple):
@@ -230,50 +223,3 @@ def _parameter_in(step: str, names: Container[str]) -> str:
     while name and name not in names:
         name = name.rpartition(".")[0]
     return name
-
-
-@contextlib.contextmanager
-def refusing_unsharded_moments() -> Iterator[None]:
-    """Turns `check_sharding` on. A plan cannot see an optimizer that is inside another object."""
-    token = _is_refusing.set(True)
-    try:
-        yield
-    finally:
-        _is_refusing.reset(token)
-
-
-def check_sharding(optimizer: torch.optim.Optimizer, state_dict: Any) -> None:
-    """Refuses a plain moment for a sharded parameter. It would load, and fail at the next step."""
-    if _is_refusing.get() and is_torchs_optimizer(optimizer):
-        unsharded = [
-            key
-            for key, value, parameter in _state_tensors(optimizer, state_dict)
-            if value.dim() and is_sharded(parameter) and not is_sharded(value)
-        ]
-        if unsharded:
-            raise CheckpointError(unsharded_moments_message(unsharded))
-
-
-def unsharded_moments_message(keys: list[str]) -> str:
-    return (
-        f"The optimizer has sharded parameters, and no sharded state to load {listing(keys)} "
-        "into. Take the template from torch.distributed.checkpoint.state_dict.get_state_dict on "
-        "a new optimizer, which creates those tensors."
-    )
-
-
-def _state_tensors(
-    optimizer: torch.optim.Optimizer, state_dict: Any
-) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
-    """The key, the value and the parameter of each tensor in a state dict but the step counts."""
-    try:
-        ids = [id_ for group in state_dict[GROUPS] for id_ in group[PARAMS]]
-        pairs = [(id_, state_dict[STATE].get(id_)) for id_ in ids]
-    except (KeyError, TypeError, AttributeError):
-        return []  # Torch has its own error for that.
-    return [
-        (f"{STATE}.{id_}.{name}", value, parameter)
-        for (id_, state), parameter in zip(pairs, parameters_of(optimizer))
-        for name, value in (state.items() if isinstance(state, Mapping) else ())
-        if name != "step" and isinstance(value, torch.Tensor)
-    ]

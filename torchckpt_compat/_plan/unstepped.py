@@ -14,12 +14,11 @@ import torch
 
 from .._torch.modules import is_torchs_optimizer, steps_with_torchs_code, without_step_hooks
 from .._torch.tensors import is_dense, local_tensor
-from .._tree.containers import SCALARS, entries_of
+from .._tree.containers import ABSENT, SCALARS, entries_of
 
 # What a step without gradients, rate and decay changes in torch's optimizers, apart from `step`.
 _FIRST_VALUES = {"mu_product": 1, "exp_inf": 0, "mu": 1, "ax": 0}
 _START_AT_THE_RATE = ("eta", "step_size")  # ASGD and Rprop.
-_ABSENT = object()
 _PAUSED = ("lr", "weight_decay")
 # A factor for the weight decay. It is too small to change a value, but it is not zero, because
 # some optimizers make state only while the decay is on.
@@ -72,10 +71,10 @@ class _FreshStart:
         """`before` has copies of `_attribute_and_group_dicts` from ahead of the made-up step."""
         self._summary: list[Any] | None = list(_summary(optimizer))
         self._changes = [
-            (number, name, old.get(name, _ABSENT), made_up)
+            (number, name, old.get(name, ABSENT), made_up)
             for number, (old, now) in enumerate(zip(before, _attribute_and_group_dicts(optimizer)))
             for name, made_up in now.items()
-            if name not in _SCHEDULERS_NOTES and not _is_same(old.get(name, _ABSENT), made_up)
+            if name not in _SCHEDULERS_NOTES and not _is_same(old.get(name, ABSENT), made_up)
         ]
 
     def __call__(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
@@ -86,9 +85,9 @@ class _FreshStart:
         optimizer.state.clear()
         dicts = _attribute_and_group_dicts(optimizer)
         for number, name, old, made_up in changes:
-            if not _is_same(dicts[number].get(name, _ABSENT), made_up):
+            if not _is_same(dicts[number].get(name, ABSENT), made_up):
                 continue  # The program has set it since.
-            if old is _ABSENT:
+            if old is ABSENT:
                 del dicts[number][name]
             else:
                 dicts[number][name] = old

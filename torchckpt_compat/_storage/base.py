@@ -6,10 +6,10 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
-from .._errors import DamagedCheckpointError
-from .._text import show
+from .._errors import CheckpointError, DamagedCheckpointError
+from .._text import show, show_path
 
 METADATA = ".metadata"
 REQUESTS_AT_ONCE = 64  # To a store. They wait for the network, so they need no cores.
@@ -75,6 +75,27 @@ class MemoryFile(File):
         part = memoryview(self._data)[start : start + len(buffer)]
         buffer[: len(part)] = part
         return len(part)
+
+
+class StreamFile(File):
+    """The first `size` bytes of a stream that someone else has opened. Reads move its position."""
+
+    allows_threads = False
+
+    def __init__(self, path: str, stream: IO[bytes], size: int) -> None:
+        self.path, self.size, self.stream = path, size, stream
+
+    def read(self, start: int, size: int) -> bytes:
+        self.stream.seek(start)
+        return read_fully(self.stream, min(size, self.size - start))
+
+
+def read_fully(stream: IO[bytes], size: int) -> bytes:
+    """Returns fewer bytes only at the end of the stream."""
+    data = stream.read(size) if size > 0 else b""
+    while len(data) < size and (more := stream.read(size - len(data))):
+        data += more
+    return data
 
 
 class FileSlice(io.RawIOBase):
@@ -164,6 +185,13 @@ class Storage(ABC):
             self.parent.sync()
         return not_atomic_because
 
+    def visible_names(self) -> list[str]:
+        """As `names`, but empty for a folder that is missing or may not be listed."""
+        try:
+            return self.names()
+        except (FileNotFoundError, PermissionError, NotImplementedError):
+            return []
+
     def remove_all(self, names: Collection[str]) -> None:
         """Removes these files of a folder, in any order. It is no error if one is not there."""
         for name in names:
@@ -224,16 +252,20 @@ class Storage(ABC):
 
 
 class Damage(NamedTuple):
+    """What is wrong with a file, and the saved key that this affects, if that is known."""
+
     file: str
     key: str | None
     problem: str
 
     def __str__(self) -> str:
         at = "" if self.key is None else f", key {show(self.key)}"
-        return f"{show(self.file, 1000)}{at}: {self.problem}"
+        return f"{show_path(self.file)}{at}: {self.problem}"
 
 
 class DamageError(DamagedCheckpointError):
+    """Carries a `Damage`, for a caller that lists them. Other ranks get the public class."""
+
     def __init__(self, damage: Damage) -> None:
         super().__init__(f"The checkpoint is damaged. {damage}.")
         self.damage = damage
@@ -246,6 +278,16 @@ def refuse(damage: Iterable[Damage]) -> None:
     """Raises the first problem, if there is one."""
     for first in damage:
         raise DamageError(first)
+
+
+def refuse_empty_or_pointer(head: bytes, path: str) -> None:
+    """Refuses a file that a failed copy left empty, or that git-LFS has not fetched."""
+    if not head:
+        raise DamagedCheckpointError(
+            f"{show_path(path)} is empty. The save or a copy was cut short."
+        )
+    if is_lfs_pointer(head):
+        raise CheckpointError(f"{show_path(path)}: {LFS_POINTER}.")
 
 
 def is_lfs_pointer(head: bytes) -> bool:

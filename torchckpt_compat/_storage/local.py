@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from .._errors import warn
-from .._text import show
+from .._text import show_path
 from .base import File, Status, Storage
 
 if sys.platform != "win32":
@@ -276,7 +276,7 @@ def why_writes_fail(path: str) -> OSError | None:
 
 def warn_not_atomic(path: str, reason: str) -> None:
     warn(
-        f"{show(path, 1000)} is overwritten in place, because {reason}. "
+        f"{show_path(path)} is overwritten in place, because {reason}. "
         "A save that dies at that moment loses it."
     )
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._errors import warn
-from .._text import cause, show
+from .._text import cause, show, show_path
 from .base import METADATA as METADATA
 from .base import Storage
 from .local import LocalStorage
@@ -88,7 +88,7 @@ def warn_about_safetensors_name(path: str) -> None:
     """For a path that a torch file is about to be written to."""
     if path.lower().endswith(".safetensors"):
         warn(
-            f"{show(path, 1000)} is written as a torch file, which readers of safetensors refuse. "
+            f"{show_path(path)} is written as a torch file, which readers of safetensors refuse. "
             "Choose another name, or save it in that format."
         )
 

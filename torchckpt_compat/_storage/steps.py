@@ -22,7 +22,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._errors import DamagedCheckpointError
-from .._text import show
+from .._text import show_path
 from .base import METADATA, Storage
 from .claims import Claim
 
@@ -111,6 +111,16 @@ def check_load(file: Storage, claims: list[Claim]) -> None:
             _unfinished_loaded.setdefault(folder, {})[path] = old
 
 
+def check_load_of_folder(folder: Storage) -> None:
+    """As `check_load`, for a DCP folder."""
+    folder = folder.anchored()
+    try:
+        claims = Claim.among(folder, folder.visible_names())
+    except Exception:  # A web server has its own ways to refuse a listing.
+        return
+    check_load(folder / METADATA, claims)
+
+
 def _add_to_step(file: Storage) -> None:
     path = _key(file)
     if path in _saved_in_step or len(_saved_in_step) >= _REMEMBERED:
@@ -124,7 +134,7 @@ def _mixed(old: Unfinished, newer: Storage) -> DamagedCheckpointError:
 
 
 def _name(file: Storage) -> str:
-    return show(file.path.removesuffix(f"/{METADATA}"), 1000)
+    return show_path(file.path.removesuffix(f"/{METADATA}"))
 
 
 def _key(file: Storage) -> str:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO, TypeVar
 
 from .._errors import warn
-from .._text import cause, show
+from .._text import cause, show_path
 from . import s3
 from .base import File, Status, Storage
 from .claims import SUFFIX
@@ -144,7 +144,7 @@ class UrlStorage(Storage):
     def _replace_in_two_steps(self, draft: UrlStorage) -> None:
         """Moves this file aside first, and puts it back if the draft does not take its place."""
         warn(
-            f"{show(self.path, 1000)} is replaced in two steps, because its file system does not "
+            f"{show_path(self.path)} is replaced in two steps, because its file system does not "
             "rename over a file. A save that dies between them leaves it under a hidden name."
         )
         aside = self.at(f"{draft.path}.old")

@@ -86,7 +86,8 @@ class _Buffer:
     def __init__(self) -> None:
         self.memory: Any = None
         self.used = 0
-        self.copies: list[tuple[Any, Any, Any, list[_Started]]] = []  # Key, target, source.
+        # Each has its key, its target, its source, and the transfers that fill that source.
+        self.copies: list[tuple[str | None, torch.Tensor, torch.Tensor, list[_Started]]] = []
 
 
 class Reading:
@@ -137,14 +138,14 @@ class Reading:
         self._begin(stored.blob, [(stored, piece)], is_alone=True)
         self.wait()
 
-    def bytes_of(self, blob: Blob) -> Any:
+    def bytes_of(self, blob: Blob) -> torch.Tensor:
         """A new tensor that holds the blob's bytes once the reading is done."""
-        data = torch.empty(blob.size, dtype=torch.uint8, device="cpu")
+        data = staging.new_bytes(blob.size)
         whole = StoredTensor(blob, torch.uint8, (blob.size,), (1,))
         self.add(blob, [(whole, Piece((0,), data))])
         return data
 
-    def copy(self, key: Any, target: Any, source: Any) -> None:
+    def copy(self, key: str | None, target: torch.Tensor, source: torch.Tensor) -> None:
         """The one place where values are cast. It notes a key whose values do not survive that."""
         is_cast = source.dtype != target.dtype
         if is_cast and self._examines_casts and overflows(source, target.dtype):
@@ -268,7 +269,7 @@ class Reading:
                 self.copy(key, target, source)
         buffer.used, buffer.copies = 0, []
 
-    def _reserve(self, size: int, is_for_gpu: bool) -> tuple[_Buffer, Any]:
+    def _reserve(self, size: int, is_for_gpu: bool) -> tuple[_Buffer, torch.Tensor]:
         if self._buffers[0].used + size > staging.BUFFER_SIZE:
             self._buffers.rotate()
             self._drain(self._buffers[0])
@@ -357,7 +358,7 @@ def _known(crc: int | None) -> Callable[[], int | None]:
     return lambda: crc
 
 
-def _has_same_layout(target: Any, stored: StoredTensor) -> bool:
+def _has_same_layout(target: torch.Tensor, stored: StoredTensor) -> bool:
     """Whether the stored box is one run of bytes that can go straight into the target's memory."""
     if target.dtype != stored.dtype or not target.is_cpu or not is_ordinary(target):
         return False
@@ -367,8 +368,8 @@ def _has_same_layout(target: Any, stored: StoredTensor) -> bool:
         return True
     axes = sorted(zip(target.stride(), stored.strides, target.shape))
     run = 1
-    for own, saved, size in axes:
-        if size != 1 and not own == saved == run:
+    for live, saved, size in axes:
+        if size != 1 and not live == saved == run:
             return False
         run *= size
     return True

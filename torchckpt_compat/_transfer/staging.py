@@ -9,14 +9,21 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from .._engine.attach import is_acting
+from .._engine.call import acted
+from .._text import count
 from .._torch.tensors import PLAIN_TENSORS, contiguous_strides, is_dense, is_ordinary, span
 
 BUFFER_SIZE = 32 << 20
+_HUGE_PAGE = 2 << 20
+_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 _LAZY = ("xla", "lazy")  # These devices compile a program for each slice.
 _ANY_SIZE = ctypes.c_char * (1 << 46)  # One type for all sizes, because making a type is slow.
 
@@ -68,6 +75,23 @@ def finish_queued_work(tensors: Iterable[torch.Tensor] = ()) -> None:
             backend.current_stream().synchronize()
             for device in (device for device in devices if device.type == name):
                 backend.current_stream(device).synchronize()
+
+
+def report_transfers(patch: str, by_device: Counter[str], what: str) -> None:
+    """Credits the patch, and `cuda_transfer`. `what` has a place for the number of tensors."""
+    for name, number in ((patch, sum(by_device.values())), ("cuda_transfer", by_device["cuda"])):
+        if number and is_acting(name):
+            acted(name, what.format(count(number, "tensor")))
+
+
+def new_bytes(size: int) -> torch.Tensor:
+    """Asks for huge pages, because the first touch of small ones is most of a load's time."""
+    data = torch.empty(size, dtype=torch.uint8, device="cpu")
+    skipped = -data.data_ptr() % _HUGE_PAGE
+    if _madvise is not None and size - skipped >= _HUGE_PAGE:
+        first, length = data.data_ptr() + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        _madvise(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return data
 
 
 def new_buffer(pinned: bool) -> torch.Tensor:

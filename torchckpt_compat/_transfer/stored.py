@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from .._storage.base import Damage, File
+from .._storage.base import Damage, DamageError, File
 from .._text import show
 from .._torch.tensors import Piece, overlaps, span
 from .._tree.tree import OnDisk
+from .checksum import crc32
 
 
 class Blob:
@@ -29,6 +30,11 @@ class Blob:
     def damage(self, problem: str) -> Damage:
         return Damage(self.file.path, self.key, problem)
 
+    def check(self, data: bytes | memoryview) -> None:
+        """Refuses bytes that differ from its checksum, if it has one."""
+        if self.crc is not None and crc32(data) != self.crc:
+            raise DamageError(self.wrong_checksum())
+
     def wrong_checksum(self) -> Damage:
         return self.damage(f"the record {show(self.name)} differs from its checksum")
 
@@ -38,7 +44,7 @@ class StoredTensor(OnDisk):
     """A strided view of a blob, as a tensor is of its storage."""
 
     blob: Blob
-    dtype: Any
+    dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
@@ -63,7 +69,7 @@ class StoredTensor(OnDisk):
         """What to read to fill the piece."""
         return [(self, piece)]
 
-    def view_of(self, data: Any) -> Any:
+    def view_of(self, data: torch.Tensor) -> torch.Tensor:
         """The real tensor, given a tensor that holds the blob's bytes."""
         tensor = torch.empty(0, dtype=self.dtype, device="cpu")
         tensor.set_(data.untyped_storage(), self.offset, self.shape, self.strides)
@@ -73,6 +79,8 @@ class StoredTensor(OnDisk):
 
 
 class Slice(NamedTuple):
+    """One stored box of a larger tensor, with the fields that DCP's chunks have."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     tensor: StoredTensor
@@ -82,9 +90,9 @@ class Slice(NamedTuple):
 class SlicedTensor(OnDisk):
     """A tensor whose slices lie in several files."""
 
-    dtype: Any
+    dtype: torch.dtype
     shape: tuple[int, ...]
     slices: list[Slice]
 
     def parts_for(self, piece: Piece) -> list[tuple[StoredTensor, Piece]]:
-        return [(own.tensor, part) for own, _, part in overlaps(piece, self.slices)]
+        return [(stored.tensor, part) for stored, _, part in overlaps(piece, self.slices)]

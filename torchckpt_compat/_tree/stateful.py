@@ -12,7 +12,7 @@ import torch
 from .._torch.tensors import is_sharded
 from .containers import SCALARS, SEQUENCES, substitute
 from .marks import Opaque, PerRank, Rank, is_stateful
-from .reachable import holds_sharded
+from .reachable import holds_sharded, is_collection, reachable
 
 
 class TupleAsList(list[Any]):
@@ -103,19 +103,7 @@ def with_own_rank_keys(state: Any, rank: Rank) -> Any:
 
 
 def _holds_per_rank(value: Any) -> bool:
-    """It looks at one level at a time, which is many times faster than a walk."""
-    level = [value]
-    seen: dict[int, Any] = {}
-    while level and PerRank not in map(type, level):
-        new = {id(p): p for p in level if type(p) not in SCALARS and id(p) not in seen}
-        seen |= new
-        level = []
-        for part in new.values():
-            if isinstance(part, SEQUENCES):
-                level += part
-            elif isinstance(part, Mapping):
-                level += part.values()
-    return bool(level)
+    return PerRank in map(type, reachable(value, is_collection))
 
 
 def as_plain_data(state: Any) -> Any:
