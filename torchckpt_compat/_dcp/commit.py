@@ -116,19 +116,15 @@ class Commit:
             if self._superseded:  # One that was only presumed dead may have committed just now.
                 shards = {*shards, *self.named_now()}
             old = {**self._left_by_dead_saves, **self.replaced}
-            tokens = {*self._superseded, *map(_token_of, old)} - {
-                "",
-                self.token,
-                *map(_token_of, shards),
-            }
+            tokens = {*self._superseded, *map(_token_of, old)}
+            tokens -= {"", self.token, *map(_token_of, shards)}
             old |= {name: 0 for name in names if _token_of(name) in tokens}
             old = {name: finished for name, finished in old.items() if name not in shards}
             left = self._being_rewritten(old)
             self.folder.remove_all(old.keys() - left.keys())
-            self.folder.remove_all(
-                [n for n in over if n not in drafts and not _MARKER.fullmatch(n)]
-            )
-            self.folder.remove_all(list(filter(_MARKER.fullmatch, over)))
+            markers = list(filter(_MARKER.fullmatch, over))
+            self.folder.remove_all({*over} - {*drafts, *markers})
+            self.folder.remove_all(markers)
             # A save that publishes at the same moment may not have seen this one's `.metadata`.
             is_overlapped = _marked(names) - self._superseded - {self.claim.token}
             if left:
@@ -148,11 +144,8 @@ class Commit:
                 self.folder.remove_all({*self.new_names, *_with_token(names, self.token)})
             elif not any(map(_shows_a_checkpoint, self.folder.visible_names())):
                 self.folder.remove_all(self.new_names)
-            notes = self.claim.notes
-            must_keep_claim = self._left_by_dead_saves or (
-                notes.get("step_began") and self.replaced
-            )
-            if have_all_stopped and not must_keep_claim:
+            shows_a_mixed_step = self.claim.notes.get("step_began") and self.replaced
+            if have_all_stopped and not (self._left_by_dead_saves or shows_a_mixed_step):
                 self.claim.file.remove()
 
     def named_now(self) -> list[str]:
@@ -184,13 +177,13 @@ class Commit:
             write_notes(self._marker, {"shards": replaced})
 
     def _note_saves_that_are_over(self, names: list[str]) -> None:
+        """Finds in a listing the saves that this one supersedes, and the shards that they list."""
         now, marked = self.claim.written, _marked(names)
         claims, running = Claim.among(self.folder, names), {self.claim.token}
         for claim in (claim for claim in claims if claim.token != self.claim.token):
             # However old its claim, a save that has just left its marker may be about to commit.
-            mark_time = (
-                _marker_of(self.folder, claim.token).modified if claim.token in marked else 0
-            )
+            marker = _marker_of(self.folder, claim.token)
+            mark_time = marker.modified if claim.token in marked else 0
             if not (claim.is_known_dead() or (claim.is_dead(now) and mark_time < now - DEAD_AFTER)):
                 running.add(claim.token)
         self._superseded = {*marked, *(claim.token for claim in claims)} - running
@@ -236,9 +229,8 @@ class Commit:
 
     def _shards_in(self, name: str) -> ShardTimes:
         with contextlib.suppress(OSError), contextlib.closing((self.folder / name).open()) as file:
-            if (
-                key := (name, file.version, file.modified)
-            ) not in self._parsed or not file.modified:
+            key = name, file.version, file.modified
+            if key not in self._parsed or not file.modified:
                 self._parsed[key] = shards_named_in(file.read(0, file.size))
             return dict.fromkeys(self._parsed[key], file.modified)
         return {}

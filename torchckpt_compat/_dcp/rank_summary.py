@@ -7,16 +7,17 @@ builtins, so a rank without this package can unpickle it.
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import hashlib
 import io
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._formats import record
+from .._formats import rank_values, record
 from .._formats.rank_values import Digest
 from .._formats.zip_archive import ZipArchive
 from .._storage.base import MemoryFile
@@ -30,6 +31,7 @@ from .recognise import has_own_data
 if TYPE_CHECKING:
     from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner
     from torch.distributed.checkpoint.planner import WriteItem
+    from torch.distributed.checkpoint.storage import WriteResult
 
 Summary = dict[str, Any]
 Pickles = dict[str, Any]  # By key, a value's item as a `BytesIO`, or the error that it raised.
@@ -104,7 +106,104 @@ def _shards_on_smaller_meshes(
     return shards
 
 
-def merged_digests(
+class Comparison:
+    """On the coordinator: all ranks' summaries, and the values in which the ranks differ."""
+
+    def __init__(self, summaries: Sequence[Summary | None]) -> None:
+        """A rank without this package sends no summary."""
+        self._summaries = summaries
+        digests, self._boxes = _merged_digests(summaries)
+        self.holders = rank_values.holders_by_key(digests)
+
+    def without_clashes(self, plans: list[SavePlan], may_join_shards: bool) -> list[SavePlan]:
+        """The plans, with each key that torch's planner cannot merge left to its first holders.
+
+        It refuses a key that is a tensor on one rank and none, or of other axes, on another. It
+        also mixes the shards of two tensors. The other ranks are told later to write such a key.
+        """
+        clashing = [
+            key
+            for key, digests in self.holders.items()
+            if len({-1 if d.shape is None else len(d.shape) for d in digests}) > 1
+            or (key in self._boxes and not may_join_shards)
+        ]
+        if not clashing:
+            return plans
+        items = self._of_first_holders(clashing, [plan.items for plan in plans])
+        return [dataclasses.replace(plan, items=kept) for plan, kept in zip(plans, items)]
+
+    def follow_planner(self, metadata: Metadata) -> None:
+        """Forgets the differing keys that the planner has dropped, or joined into one value."""
+        for key, digests in list(self.holders.items()):
+            item = metadata.state_dict_metadata.get(key)
+            if key in self._boxes:
+                is_apart = any(d.shape == getattr(item, "size", None) for d in digests)
+            else:
+                is_apart = len(getattr(item, "chunks", ())) < 2
+            if item is None or not is_apart:
+                del self.holders[key]
+
+    def keys_to_write(self) -> dict[int, list[str]]:
+        """For each rank, the differing keys whose value or shard it writes."""
+        keys = defaultdict(list)
+        for key, holders in self.holders.items():
+            for ranks in holders.values():
+                for rank in _writers_of(ranks, self._boxes.get(key, {})):
+                    keys[rank].append(key)
+        return keys
+
+    def add_record(
+        self, metadata: Metadata, results: list[list[WriteResult]]
+    ) -> list[list[WriteResult]]:
+        """Adds the record, and returns the results without the items that only the record names."""
+        containers: list[Any] = [summary and summary["containers"] for summary in self._summaries]
+        if None not in containers:
+            setattr(metadata, record.ATTRIBUTE, record.combined(containers))
+        self._correct_dtypes(metadata)
+        if len(self._summaries) == 1:
+            return results
+        items = {
+            (key, rank): (result.storage_data, self._boxes.get(key, {}).get(rank))
+            for rank, written in enumerate(results if self.holders else ())
+            for result in written
+            if (key := result.index.fqn) in self.holders
+        }
+        leaves = [summary["digests"] if summary else () for summary in self._summaries]
+        rank_values.add_to_record(metadata, self.holders, items, containers, leaves)
+        return self._of_first_holders(self.holders, results)
+
+    def _correct_dtypes(self, metadata: Metadata) -> None:
+        """A planner that caches its plans does not see a dtype change between two saves."""
+        for summary in reversed(list(filter(None, self._summaries))):
+            for key, dtype in summary["dtypes"].items():
+                item = metadata.state_dict_metadata.get(key)
+                if hasattr(item, "properties") and item.properties.dtype != dtype:
+                    item.properties = copy.copy(item.properties)
+                    item.properties.dtype = dtype
+
+    def _of_first_holders(self, keys: Iterable[str], by_rank: list[list[Any]]) -> list[list[Any]]:
+        """Each rank's items or results. Under these keys, only the first value's holders' stay."""
+        first = {key: set(next(iter(self.holders[key].values()))) for key in keys}
+        return [
+            [part for part in parts if rank in first.get(part.index.fqn, (rank,))]
+            for rank, parts in enumerate(by_rank)
+        ]
+
+
+def _writers_of(ranks: list[int], boxes: Mapping[int, Box]) -> list[int]:
+    """Those of a value's holders that write it: the lowest, or the lowest with each shard.
+
+    >>> _writers_of([2, 3], {}), _writers_of([2, 3], {2: ((0,), (4,)), 3: ((4,), (4,))})
+    ([2], [2, 3])
+    """
+    by_offsets: dict[object, int] = {}
+    # Empty shards come last, because one can have the offsets of a real shard.
+    for rank in sorted(ranks, key=lambda rank: rank in boxes and 0 in boxes[rank][1]):
+        by_offsets.setdefault(boxes[rank][0] if rank in boxes else None, rank)
+    return list(by_offsets.values())
+
+
+def _merged_digests(
     summaries: Sequence[Summary | None],
 ) -> tuple[list[dict[str, tuple[Any, ...]]], dict[str, dict[int, Box]]]:
     """Each rank's digests, and for each sharded key among them, each rank's box.
@@ -165,19 +264,6 @@ def digest(value: Any, pickle: Callable[[Any], io.BytesIO] = pickled) -> Digest:
     if type(value) in (set, frozenset) and SCALARS.issuperset(map(type, value)):
         return Digest(_hash(f"{type(value)}{sorted(map(ascii, value))}".encode()))
     return Digest(_digest_of_pickle(value, pickle))
-
-
-def add_to_metadata(summaries: Sequence[Summary | None], metadata: Metadata) -> None:
-    """Adds the record, and corrects the dtypes that a caching planner did not see change."""
-    containers: list[Any] = [summary and summary["containers"] for summary in summaries]
-    if None not in containers:
-        setattr(metadata, record.ATTRIBUTE, record.combined(containers))
-    for summary in reversed(list(filter(None, summaries))):
-        for key, dtype in summary["dtypes"].items():
-            item = metadata.state_dict_metadata.get(key)
-            if hasattr(item, "properties") and item.properties.dtype != dtype:
-                item.properties = copy.copy(item.properties)
-                item.properties.dtype = dtype
 
 
 def _hash(data: bytes) -> bytes:

@@ -30,7 +30,6 @@ from .._storage.connector import ConnectorStorage
 from .._storage.local import LocalStorage
 from .._text import listing, show
 from .._torch import dcp
-from .._torch.tensors import Box
 from .._transfer import staging
 from .._tree import marks
 from . import late_checksums, rank_summary, recognise
@@ -85,9 +84,7 @@ class SaveCall(Call):
         self._instructions = _WriteInstructions()
         self._threads: dict[threading.Thread, BaseException | None] = {}  # Those of torch's writer.
         # On the coordinator.
-        self._holders: dict[str, rank_values.Holders] = {}  # Of the values that differ.
-        self._boxes: dict[str, dict[int, Box]] = {}  # Of those that are sharded.
-        self._summaries: list[rank_summary.Summary | None] = []
+        self._comparison = rank_summary.Comparison([])
         self._checksums: dict[str, dict[int, int]] = defaultdict(dict)
         self._may_publish = self._has_published = False
 
@@ -95,6 +92,7 @@ class SaveCall(Call):
         return self.run(lambda: self._save(torchs_save))
 
     def _save(self, torchs_save: Callable[..., Metadata]) -> Metadata:
+        """Gives torch's save stand-ins for the planner and the writer, which call the rest."""
         given = self.state
         self.state = with_rank_keys(given, self.planner, self.group) if marks.is_in_use else given
         if self.has_rank_keys or self.state is not given:
@@ -149,6 +147,7 @@ class SaveCall(Call):
     # Each rank plans.
 
     def _prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        """Adds this rank's summary to its plan."""
         plan = self.writer.prepare_local_plan(plan)
         if str(self.writer.path) != self.path:  # Its set-up has chosen another folder.
             self.path = str(self.writer.path)
@@ -164,46 +163,36 @@ class SaveCall(Call):
     # The coordinator compares the plans, and opens the commit.
 
     def _create_global_plan(self, plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        self._summaries = [vars(plan).pop(_MESSAGE, None) for plan in plans]
-        digests, self._boxes = rank_summary.merged_digests(self._summaries)
-        self._holders = rank_values.holders_by_key(digests)
+        """Takes the summaries off the plans, and finds the values that differ between ranks."""
+        comparison = rank_summary.Comparison([vars(plan).pop(_MESSAGE, None) for plan in plans])
+        self._comparison = comparison
         if not dcp.caches_plans(self.planner):
-            may_join = recognise.overrides(self.planner, "create_global_plan")
-            plans = _without_clashes(plans, self._holders, () if may_join else self._boxes)
+            may_join_shards = recognise.overrides(self.planner, "create_global_plan")
+            plans = comparison.without_clashes(plans, may_join_shards)
         plans, metadata = self.planner.create_global_plan(plans)
-        items = metadata.state_dict_metadata
-        self._holders = {k: h for k, h in self._holders.items() if self._is_apart(k, items.get(k))}
+        comparison.follow_planner(metadata)
         return plans, metadata
 
-    def _is_apart(self, key: str, item: Any) -> bool:
-        """False if the planner has dropped a differing key, or joined its values into one."""
-        if item is not None and key in self._boxes:
-            return any(d.shape == getattr(item, "size", None) for d in self._holders[key])
-        return item is not None and len(getattr(item, "chunks", ())) < 2
-
     def _prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        plans = self.writer.prepare_global_plan(plans)
+        """Opens the commit, and adds each rank's instructions to its plan."""
+        plans, holders = self.writer.prepare_global_plan(plans), self._comparison.holders
         prefixes: list[Any] = [getattr(plan.storage_data, "prefix", None) for plan in plans]
         self._may_publish = all(type(prefix) is str for prefix in prefixes)
-        if self._holders and not self._may_publish:
+        if holders and not self._may_publish:
             warn(
-                f"Ranks hold different values under {listing(list(self._holders))}, and this "
+                f"Ranks hold different values under {listing(list(holders))}, and this "
                 "writer's format has room for only one rank's."
             )
-            self._holders = {}
+            holders.clear()
         instructions = [_WriteInstructions()] * len(plans)
-        to_write: dict[int, list[str]] = defaultdict(list)
-        for key, holders in self._holders.items():
-            for ranks in holders.values():
-                for rank in rank_values.writers_of(ranks, self._boxes.get(key, {})):
-                    to_write[rank].append(key)
         if not (self._may_publish and all(map(_USUAL_PREFIX.fullmatch, prefixes))):
             self._step_aside("the writer names its shards in a way of its own")
         elif self._is_atomic:
             instructions = self._begin_commit(plans, prefixes)
+        differing, to_write = list(holders), self._comparison.keys_to_write()
         messages = (
-            tuple(own._replace(differing=list(self._holders), to_write=to_write[rank]))
-            for rank, own in enumerate(instructions)
+            tuple(given._replace(differing=differing, to_write=to_write[rank]))
+            for rank, given in enumerate(instructions)
         )
         return list(map(_with_message, plans, messages))
 
@@ -235,6 +224,7 @@ class SaveCall(Call):
         return dataclasses.replace(plan, items=items)
 
     def _write_data(self, plan: SavePlan, _: object) -> torch.futures.Future:
+        """Has the writer write this rank's shards, and returns once they are all complete."""
         try:
             if self._instructions.token:
                 plan = self._with_token(plan)
@@ -300,17 +290,19 @@ class SaveCall(Call):
             for name in {place.relative_path for place in places.values()}:
                 with contextlib.suppress(FileNotFoundError):  # A subclass may have moved it.
                     (self._folder / name).sync()
-        if isinstance(self._folder, ConnectorStorage):  # It would download every shard again.
+        # The connector would download every shard again.
+        if not (places and self._is_recorded) or isinstance(self._folder, ConnectorStorage):
             return
         # A place that cannot be read back still takes a save. Its items then have no checksum.
         with contextlib.closing(Shards(self._folder, places, {})) as shards:
-            for index, place in shards.in_file_order(places if self._is_recorded else ()):
+            for index, place in shards.in_file_order(places):
                 with contextlib.suppress(CheckpointError, OSError):
                     vars(by_torch[index])[CHECKSUM] = shards.read_item(index, place).checksum()
 
     # The coordinator commits.
 
     def _finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """Completes the metadata. The writer's `finish` then leads to `publish`."""
         commit = self._commit
         for result in (result for rank_results in results for result in rank_results):
             if dcp.is_place(place := result.storage_data):
@@ -321,7 +313,10 @@ class SaveCall(Call):
             self._checksums |= {name: {} for name in commit.new_names - self._checksums.keys()}
         may_commit_itself = recognise.overrides(self.writer, "finish") or not self.can_publish()
         before = (self._folder / METADATA).status() if commit and may_commit_itself else None
-        results = self._record(metadata, results)
+        for attribute in (record.ATTRIBUTE, rank_values.ATTRIBUTE):
+            vars(metadata).pop(attribute, None)  # With plan caching, it is the last save's.
+        if self._is_recorded and self._may_publish:
+            results = self._comparison.add_record(metadata, results)
         try:
             self.writer.finish(metadata=metadata, results=results)
         except BaseException as error:
@@ -336,34 +331,6 @@ class SaveCall(Call):
             self._step_aside("the writer commits in a way of its own")
         if commit and commit.token and self.group.size > 1:
             vars(metadata)[_MESSAGE] = commit.replaced
-
-    def _record(
-        self, metadata: Metadata, results: list[list[WriteResult]]
-    ) -> list[list[WriteResult]]:
-        """Adds the record to the metadata. Returns the results without the items that it names."""
-        vars(metadata).pop(record.ATTRIBUTE, None)  # With plan caching, it is the last save's.
-        rank_values.forget(metadata)
-        if not (self._is_recorded and self._may_publish):
-            return results
-        rank_summary.add_to_metadata(self._summaries, metadata)
-        if self.group.size == 1:
-            return results
-        first_holders = {
-            key: {*next(iter(holders.values()))} for key, holders in self._holders.items()
-        }
-        items = {
-            (key, rank): (result.storage_data, self._boxes.get(key, {}).get(rank))
-            for rank, written in enumerate(results if first_holders else ())
-            for result in written
-            if (key := result.index.fqn) in first_holders
-        }
-        containers: list[Any] = [summary and summary["containers"] for summary in self._summaries]
-        leaves = [summary["digests"] if summary else () for summary in self._summaries]
-        rank_values.add_to_record(metadata, self._holders, items, containers, leaves)
-        return [
-            [result for result in written if rank in first_holders.get(result.index.fqn, (rank,))]
-            for rank, written in enumerate(results)
-        ]
 
     def can_publish(self) -> bool:
         """Whether `publish` can take the place of the `finish` of torch's own writer."""
@@ -433,29 +400,6 @@ def finish(
     if call is None and is_acting("recorded_save"):
         return late_checksums.finish(writer, results, torchs_finish)
     return torchs_finish()
-
-
-def _without_clashes(
-    plans: list[SavePlan], holders: dict[str, rank_values.Holders], sharded: Collection[str]
-) -> list[SavePlan]:
-    """Torch refuses a key that is a tensor on one rank and none, or of other axes, on another.
-
-    It also mixes the shards of two tensors. So only the holders of the first value keep such a key
-    in their plans. The others are told to write it later.
-    """
-    first_holders = {
-        key: {*next(iter(by_digest.values()))}
-        for key, by_digest in holders.items()
-        if key in sharded or len({-1 if d.shape is None else len(d.shape) for d in by_digest}) > 1
-    }
-    if not first_holders:
-        return plans
-    return [
-        dataclasses.replace(
-            plan, items=[i for i in plan.items if n in first_holders.get(i.index.fqn, (n,))]
-        )
-        for n, plan in enumerate(plans)
-    ]
 
 
 def _with_message(plan: SavePlan, message: object) -> SavePlan:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from torch.distributed.checkpoint.metadata import MetadataIndex
 
 STATISTICS, WEIGHTS, OTHER = "statistics", "weights", "other"
-_ATTRIBUTE = f"{record.ATTRIBUTE}_ranks"
+ATTRIBUTE = f"{record.ATTRIBUTE}_ranks"
 _BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
 _LARGEST_OTHER = 1 << 20  # Bytes.
 Template = Callable[[], Mapping[str, Node]]  # Gives a template's leaves, if they are needed.
@@ -107,19 +107,6 @@ def holders_by_key(all_digests: Sequence[Mapping[str, tuple[Any, ...]]]) -> dict
     return holders
 
 
-def writers_of(ranks: list[int], boxes: Mapping[int, Box]) -> list[int]:
-    """Those of a value's holders that write it: the lowest, or the lowest with each shard.
-
-    >>> writers_of([2, 3], {}), writers_of([2, 3], {2: ((0,), (4,)), 3: ((4,), (4,))})
-    ([2], [2, 3])
-    """
-    by_offsets: dict[object, int] = {}
-    # Empty shards come last, because one can have the offsets of a real shard.
-    for rank in sorted(ranks, key=lambda rank: rank in boxes and 0 in boxes[rank][1]):
-        by_offsets.setdefault(boxes[rank][0] if rank in boxes else None, rank)
-    return list(by_offsets.values())
-
-
 def kind_of(key: str, digests: Iterable[Digest]) -> str:
     """What a differing key is taken for, on another number of ranks."""
     if key.rpartition(".")[2] in _BATCH_NORM:
@@ -158,16 +145,11 @@ def add_to_record(
     layouts = {} if None in containers else _differing_containers(metadata, containers, leaves)
     if values or layouts:
         content = {"size": len(leaves), "values": values, "containers": layouts}
-        setattr(metadata, _ATTRIBUTE, content)
-
-
-def forget(metadata: Metadata) -> None:
-    """With plan caching, the metadata still has the last save's."""
-    vars(metadata).pop(_ATTRIBUTE, None)
+        setattr(metadata, ATTRIBUTE, content)
 
 
 def differing_in(metadata: Metadata) -> Differing:
-    size = getattr(metadata, _ATTRIBUTE, {}).get("size", 1)
+    size = getattr(metadata, ATTRIBUTE, {}).get("size", 1)
     return Differing(size, {key: kind for key, (kind, _) in _values(metadata).items()})
 
 
@@ -187,7 +169,7 @@ def view_for(metadata: Metadata, rank: Rank, template: Template) -> Metadata:
     What only other ranks had in a list or in a dict of plain values is left out, unless its flat
     key is among the leaves that `template` returns.
     """
-    content = getattr(metadata, _ATTRIBUTE, None)
+    content = getattr(metadata, ATTRIBUTE, None)
     if content is None or content["size"] != rank.world_size:
         return metadata
     view, asked = copy.copy(metadata), functools.cache(template)
@@ -281,7 +263,7 @@ def _differing_containers(
 def _values(metadata: Metadata) -> dict[str, tuple[str, list[Variant]]]:
     """The recorded values, but for the keys that a tool has since removed or pointed elsewhere."""
     values = {}
-    for key, (kind, rows) in getattr(metadata, _ATTRIBUTE, {}).get("values", {}).items():
+    for key, (kind, rows) in getattr(metadata, ATTRIBUTE, {}).get("values", {}).items():
         variants = [Variant(*row) for row in rows]
         place = metadata.storage_data.get(_index(key, variants[0]))
         if key in metadata.state_dict_metadata and _fields(place) == variants[0].place:
