@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import tempfile
+import warnings
 
 import pytest
 import torch
@@ -127,3 +128,17 @@ def test_tied_weights_stay_tied(tmp_path):
     load({"model": fresh}, save({"model": saved}, tmp_path))
     assert fresh[0].weight is fresh[1].weight
     assert same(fresh.state_dict(), saved.state_dict())
+
+
+def test_torchs_own_warnings_name_the_same_lines(tmp_path):
+    def warned(folder):
+        state = {"w": torch.ones(2), "step": 1}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            dcp.save_state_dict(state, dcp.FileSystemWriter(folder), no_dist=True)
+            dcp.load_state_dict(state, dcp.FileSystemReader(folder), no_dist=True)
+        return {(w.filename, w.lineno) for w in caught}
+
+    with compat.unpatched():
+        stock = warned(tmp_path / "stock")
+    assert warned(tmp_path / "patched") <= stock

@@ -8,7 +8,7 @@ import pytest
 from torchckpt_compat._engine.attach import patch_named
 from torchckpt_compat._patches import GROUPS, ON_BY_DEFAULT
 
-from helpers import ROOT, examples_of, run
+from helpers import ROOT, TORCH, examples_of, run
 
 pytestmark = pytest.mark.tooling
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,5 +61,7 @@ def test_the_list_of_patches_is_that_of_the_code():
         targets = {t for word in wraps.split(", ") if word for t in words.get(word, [word[1:-1]])}
         if sys.version_info < (3, 13):
             targets.discard("dcp.utils._wrap_exception")
+        if TORCH >= (2, 3):
+            targets = {t for t in targets if not re.match(r"dcp.*\.(save|load)_state_dict", t)}
         paths = (path.replace(":", ".") for path in {**patch.wraps, **patch.wraps_if_present})
         assert targets == {path.replace("torch.distributed.checkpoint", "dcp") for path in paths}

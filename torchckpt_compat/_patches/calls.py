@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from .._engine import scopes
-from .._engine.patch import Step
+from .._engine.patch import Releases, Step, release_of
 
 DCP = "torch.distributed.checkpoint"
 _OWN_FRAMES = (
@@ -56,15 +56,19 @@ def path_of(file: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def before_2_2(step: Step) -> Step:
-    """For torch's public save or load of 2.1. From 2.2, that only calls a private function."""
+def public_targets(module: str, function: str, step: Step) -> dict[str, Step]:
+    """The targets for DCP's public save or load, on releases that may have no private one.
+
+    Later ones deprecate it, and their warning must name the caller's line and not a wrapper's.
+    """
 
     def on_2_1(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
         if hasattr(sys.modules[f"{DCP}.state_dict_saver"], "_save_state_dict"):
             return wrapped(*args, **kwargs)
         return step(wrapped, instance, args, kwargs)
 
-    return on_2_1
+    is_old = release_of(sys.modules["torch"].__version__) in Releases(before=(2, 3))
+    return {f"{DCP}:{function}": on_2_1, f"{DCP}.{module}:{function}": on_2_1} if is_old else {}
 
 
 def saved_by_torch() -> bool:

@@ -19,7 +19,7 @@ from .._formats.metadata import manifest_of
 from .._plan.plan import Rules
 from .._text import listing
 from .._torch.tensors import is_a
-from .calls import DCP, Args, Kwargs, Wrapped, argument, before_2_2, replaced
+from .calls import DCP, Args, Kwargs, Wrapped, argument, public_targets, replaced
 from .dcp_save import AROUND_SAVE, STAGE_MARKS
 
 _CHANGES = {
@@ -47,6 +47,7 @@ def _read_data(wrapped: Wrapped, reader: Any, args: Args, kwargs: Kwargs) -> Any
 
 
 def _set_up_planner(wrapped: Wrapped, planner: Any, args: Args, kwargs: Kwargs) -> None:
+    """Starts a `PlannedLoad`, with a rule for each patch that is on."""
     if previous := PlannedLoad.of(planner):
         previous.hooks.release()
     state = argument(args, kwargs, 0, "state_dict")
@@ -125,6 +126,7 @@ def _flattens_plain_dicts() -> bool:
 
 
 def _write_back(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+    """Has torch load into a stand-in, and copies the values from there to the caller's dict."""
     state = argument(args, kwargs, 0, "state_dict")
     if not hasattr(state, "items"):
         return wrapped(*args, **kwargs)
@@ -144,11 +146,9 @@ def _write_back(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) 
     return result
 
 
-_load_on_2_1 = before_2_2(_load)
 # Every patch on a load needs these. The last two make it safe to raise during one.
 AROUND_LOAD = {
-    f"{DCP}:load_state_dict": _load_on_2_1,
-    f"{DCP}.state_dict_loader:load_state_dict": _load_on_2_1,
+    **public_targets("state_dict_loader", "load_state_dict", _load),
     f"{DCP}.state_dict_loader:_load_state_dict": _load,
     f"{DCP}._fsspec_filesystem:FileSystem.create_stream": _create_stream,
     **({f"{DCP}.utils:_wrap_exception": _sendable_error} if sys.version_info >= (3, 13) else {}),

@@ -20,7 +20,7 @@ from .._text import cause, count
 from .._torch.dcp import changes_streams
 from .._tree.containers import substitute
 from .._tree.marks import Opaque
-from .calls import DCP, Args, Kwargs, Wrapped, argument, before_2_2, replaced
+from .calls import DCP, Args, Kwargs, Wrapped, argument, public_targets, replaced
 
 
 @runs_while_attached
@@ -129,10 +129,8 @@ def _stage_marks(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs)
     return wrapped(*args, **kwargs)
 
 
-_save_on_2_1 = before_2_2(_save)
 AROUND_SAVE = {
-    f"{DCP}:save_state_dict": _save_on_2_1,
-    f"{DCP}.state_dict_saver:save_state_dict": _save_on_2_1,
+    **public_targets("state_dict_saver", "save_state_dict", _save),
     f"{DCP}.state_dict_saver:_save_state_dict": _save,
     f"{DCP}:async_save": _async_save,
     f"{DCP}.state_dict_saver:async_save": _async_save,
