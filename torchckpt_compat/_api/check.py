@@ -175,9 +175,8 @@ def keys_from_other_ranks(plan: LoadPlan, checkpoint: Checkpoint) -> list[str]:
 def _strays(template: Tree, saved: Manifest, rename: Rename | None) -> set[object]:
     """What `Tree` must call by path: the nodes that took a wrong value, or else shared keys."""
     nodes = () if rename else template.root.walk()
-    return {node.names for node in nodes if _is_stray(node, template, saved)} or {
-        *template.collisions
-    }
+    strays: set[object] = {node.names for node in nodes if _is_stray(node, template, saved)}
+    return strays or {*template.collisions}
 
 
 def _is_stray(node: Node, template: Tree, manifest: Manifest) -> bool:
@@ -228,9 +227,8 @@ def _compare_shapes_inside_items(plan: LoadPlan, checkpoint: Checkpoint) -> None
             for leaf in tensors:
                 saved, shape = look_up(item, leaf.key[len(key) + 1 :]), whole_shape(leaf.value)
                 if is_tensor(saved) and tuple(saved.shape) != shape:
-                    plan.mismatched.append(
-                        Mismatch(leaf.key, *map(torch.Size, (saved.shape, shape)))
-                    )
+                    sizes = torch.Size(saved.shape), torch.Size(shape)
+                    plan.mismatched.append(Mismatch(leaf.key, *sizes))
                     plan.edits.taken.add(leaf)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from .._errors import CheckpointError
 from .._storage.base import Storage
 from .._storage.url import UrlStorage
 from .._text import cause, show, show_path
-from .._torch.dcp import new_writer, save_function
+from .._torch.dcp import Results, new_writer, places_in, save_function
 from .._tree.compact import compacted
 
 
@@ -45,12 +45,7 @@ def check_destination(folder: Storage, overwrite: bool) -> None:
         commit.require_vacant(folder)
 
 
-def write_folder(
-    state: Mapping[Any, Any],
-    folder: Storage,
-    overwrite: bool,
-    group: Group,
-) -> None:
+def write_folder(state: Mapping[Any, Any], folder: Storage, overwrite: bool, group: Group) -> None:
     """Every rank of the group calls it. A failure raises an ordinary exception on each."""
     is_new = group.step(first=lambda _: [_is_new(folder, overwrite)] + [False] * (group.size - 1))
     planner = _Planner()
@@ -73,16 +68,16 @@ def _is_new(folder: Storage, overwrite: bool) -> bool:
     return folder.kind is None
 
 
-def _writer(folder: Storage) -> Any:
+def _writer(folder: Storage) -> dcp.FileSystemWriter:
     """Torch's own writer, without its warning about an overwrite or its note of the path."""
     writer = new_writer(folder.files if isinstance(folder, UrlStorage) else None, folder.resolved())
 
-    def prepare_local_plan(plan: Any) -> Any:
+    def prepare_local_plan(plan: dcp.SavePlan) -> dcp.SavePlan:
         folder.make_folder()
         return plan
 
-    def finish(finish: Callable[..., Any], metadata: Any, results: list[list[Any]]) -> None:
-        _require_visible(folder, [result.storage_data for own in results for result in own])
+    def finish(finish: Callable[..., None], metadata: dcp.Metadata, results: Results) -> None:
+        _require_visible(folder, places_in(results).values())
         finish(metadata, results)
 
     if not torch.cuda.is_initialized():
@@ -94,7 +89,8 @@ def _writer(folder: Storage) -> Any:
     return writer
 
 
-def _require_visible(folder: Storage, places: list[Any]) -> None:
+def _require_visible(folder: Storage, places: Iterable[Any]) -> None:
+    """Refuses shards that rank 0 cannot see in full, as when each node has its own disk."""
     ends: dict[str, int] = {}
     for place in places:
         name = place.relative_path
@@ -114,7 +110,7 @@ def _require_visible(folder: Storage, places: list[Any]) -> None:
             )
 
 
-def _naming_the_key(transform: Callable[..., Any], item: Any, value: Any) -> Any:
+def _naming_the_key(transform: Callable[..., Any], item: dcp.WriteItem, value: Any) -> Any:
     try:
         if isinstance(value, torch.Tensor) and (value.is_meta or value.layout != torch.strided):
             raise TypeError("DCP stores no sparse or meta tensor")

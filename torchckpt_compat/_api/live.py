@@ -37,10 +37,8 @@ def modules_in(template: Tree) -> list[Node]:
 
 def optimizers_in(template: Tree) -> list[Node]:
     """The nodes that hold the state of a live optimizer, in torch's own layout."""
-    nodes = (
-        n for n in template.root_and_containers() if isinstance(n.owner, torch.optim.Optimizer)
-    )
-    return list(filter(optimizers.is_nested, nodes))
+    nodes = filter(optimizers.is_nested, template.root_and_containers())
+    return [node for node in nodes if isinstance(node.owner, torch.optim.Optimizer)]
 
 
 def refuse_meta(template: Tree) -> None:

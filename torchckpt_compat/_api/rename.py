@@ -42,9 +42,8 @@ def new_keys(keys: Collection[str], rename: Rename) -> dict[str, str]:
         if not changes:
             raise ValueError("The rename function changes no key of the checkpoint.")
         return changes
-    if not isinstance(rename, Mapping) or not all(
-        isinstance(n, str) for p in rename.items() for n in p
-    ):
+    names = [*rename, *rename.values()] if isinstance(rename, Mapping) else [None]
+    if not all(isinstance(name, str) for name in names):
         raise TypeError("rename must map saved keys to new ones, as strings, or be a function.")
     rules = {old.strip("."): new.strip(".") for old, new in rename.items()}
     changes, used = {}, set()

@@ -78,6 +78,7 @@ class Examination:
             raise CheckpointError(f"{show_path(folder.path)} holds no checkpoint.")
 
     def _entries(self, entries: list[Storage], place: str, folders: list[str]) -> None:
+        """Examines the checkpoint files among the entries, and those named in `folders`."""
         for entry in entries:
             if self._stops_early and self.damage:
                 return
@@ -199,10 +200,8 @@ def _mixed_steps(folder: Storage, names: list[str]) -> Iterator[Damage]:
                 claims[entry] = claims_on(entry) if has_drafts else []
             elif not name.endswith(".distcp") and (entry / METADATA).kind == "file":
                 claims[entry / METADATA] = Claim.among(entry, entry.names())
-    for file, own_claims in claims.items():
-        if own_claims and (old := steps.unfinished(file, own_claims)):
-            newest = max(
-                (f for f in claims if f is not file), key=lambda f: f.modified, default=file
-            )
+    for file, found in claims.items():
+        if found and (old := steps.unfinished(file, found)):
+            newest = max(claims.keys() - {file}, key=lambda other: other.modified, default=file)
             if newest is not file and newest.modified >= old.next_step:
                 yield Damage(file.path, None, old.problem(newest))

@@ -189,6 +189,7 @@ def _origin_of_file(file: TorchFile) -> Origin:
 
 
 def _origin_of_folder(folder: Folder) -> Origin:
+    """The record names the release. Without one, the metadata's fields bound it."""
     if record := record_of(folder.metadata):
         return Origin(str(record.get("torch")), str(record.get("torch")))
     fields, properties = vars(folder.metadata), folder.reader.property_count

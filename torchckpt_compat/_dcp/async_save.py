@@ -42,6 +42,7 @@ class AsyncSaveCall(Call):
         return self.run(lambda: self._start(torchs_async_save))
 
     def _start(self, torchs_async_save: Callable[..., Any]) -> Any:
+        """Waits for the saves that must come first, and has torch stage the state and start."""
         options, writer = self._options, self._options.get("storage_writer")
         group = Group(options.get("process_group"), bool(options.get("no_dist")))
         is_process = getattr(options.get("async_checkpointer_type"), "name", "") == "PROCESS"
@@ -121,6 +122,7 @@ class Task:
             scopes.keep_attached(self.patches).open()
 
     def save(self, torchs_save: Callable[..., Metadata], arguments: dict[str, Any]) -> Metadata:
+        """In the saving thread or process, runs the save once its turn has come."""
         concurrent.futures.wait(self.earlier)
         self.earlier.clear()
         writer = arguments["storage_writer"]

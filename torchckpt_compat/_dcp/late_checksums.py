@@ -23,7 +23,6 @@ from . import recognise
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint import FileSystemWriter
-    from torch.distributed.checkpoint.storage import WriteResult
 
 # One rank reads the end of each item while the others wait, so a large save gets a sample.
 _MOST_ITEMS = 10_000
@@ -31,7 +30,7 @@ _FEWEST_IN_A_SHARD = 4
 
 
 def finish(
-    writer: FileSystemWriter, results: list[list[WriteResult]], torchs_finish: Callable[[], None]
+    writer: FileSystemWriter, results: dcp.Results, torchs_finish: Callable[[], None]
 ) -> None:
     """Lets torch commit, and then replaces `.metadata` with one that has the checksums."""
     folder = recognise.folder_of(writer)
@@ -52,9 +51,9 @@ def finish(
     return acted("recorded_save", f"recorded the checksums of {show(folder.path)}")
 
 
-def _checksums(folder: LocalStorage, results: list[list[WriteResult]]) -> record.Checksums:
-    written = (result for rank_results in results for result in rank_results)
-    places = {r.index: r.storage_data for r in written if dcp.is_place(r.storage_data)}
+def _checksums(folder: LocalStorage, results: dcp.Results) -> record.Checksums:
+    """Reads back the checksum of each item, or of a sample from each shard."""
+    places = {i: place for i, place in dcp.places_in(results).items() if dcp.is_place(place)}
     by_shard = defaultdict(list)
     checksums: dict[str, dict[int, int]] = defaultdict(dict)
     with contextlib.closing(Shards(folder, places, {})) as shards:

@@ -76,9 +76,8 @@ class PlannedLoad:
         stand_in = _stand_in(template.root, with_memory_for_metas=is_alone)
         # Torch's pass over nested ShardedTensors costs as much as all our planning.
         is_idle = planner.flatten_state_dict and not template.has_sharded_tensor
-        with swapped(
-            planner, flatten_sharded_tensors=planner.flatten_sharded_tensors and not is_idle
-        ):
+        flattens_shards = planner.flatten_sharded_tensors and not is_idle
+        with swapped(planner, flatten_sharded_tensors=flattens_shards):
             stock(stand_in)
         values = planner.state_dict
         for key, value in values.items():
@@ -110,9 +109,7 @@ class PlannedLoad:
             read_items = stock()
         if plan.mismatched and plan.rules.structure:
             warn(messages.other_shapes(plan.mismatched, "Only the overlap is loaded."))
-
-        if plan.kept_optimizers:
-            kept = listing(plan.kept_optimizers)
+        if kept := listing(plan.kept_optimizers):
             warn(
                 f"{kept} was saved for other parameters, so the partial load keeps its live state."
             )
@@ -226,9 +223,8 @@ class Assembly:
         planner.state_dict.update((key, plan.reads[key]) for key in plan.replaced.values())
 
         # Such a planner may read into a tensor of its own, and put that in our tensor's place.
-        commits = (
-            set(plan.fresh) if overrides(planner, "commit_tensor") else plan.fresh & plan.awaited
-        )
+        has_own_commit = overrides(planner, "commit_tensor")
+        commits = set(plan.fresh) if has_own_commit else plan.fresh & plan.awaited
         commits.update(key for key, target in plan.reads.items() if _is_quantized(target))
         if plan.rules.structure and not overrides(planner, "resolve_tensor", "commit_tensor"):
             compares_ties = plan.rules.reader_commits and not plan.rules.partial
@@ -421,7 +417,7 @@ def _without(plan: TorchPlan, keys: set[str]) -> TorchPlan:
 class InstanceHooks:
     """The hooks on one load planner."""
 
-    def __init__(self, planner: Any) -> None:
+    def __init__(self, planner: DefaultLoadPlanner) -> None:
         self._planner = planner
         self._previous: dict[str, Any] = {}
 

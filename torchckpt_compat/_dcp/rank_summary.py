@@ -31,7 +31,6 @@ from .recognise import has_own_data
 if TYPE_CHECKING:
     from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner
     from torch.distributed.checkpoint.planner import WriteItem
-    from torch.distributed.checkpoint.storage import WriteResult
 
 Summary = dict[str, Any]
 Pickles = dict[str, Any]  # By key, a value's item as a `BytesIO`, or the error that it raised.
@@ -152,9 +151,7 @@ class Comparison:
                     keys[rank].append(key)
         return keys
 
-    def add_record(
-        self, metadata: Metadata, results: list[list[WriteResult]]
-    ) -> list[list[WriteResult]]:
+    def add_record(self, metadata: Metadata, results: dcp.Results) -> dcp.Results:
         """Adds the record, and returns the results without the items that only the record names."""
         containers: list[Any] = [summary and summary["containers"] for summary in self._summaries]
         if None not in containers:

@@ -97,9 +97,8 @@ class Group:
         return messages
 
     def _global_rank(self, rank: int) -> int:
-        return (
-            rank if self.process_group is None else dist.get_global_rank(self.process_group, rank)
-        )
+        group = self.process_group
+        return rank if group is None else dist.get_global_rank(group, rank)
 
     def _combine(self, first: Callable[[list[Any]], Any], messages: list[bytes]) -> list[bytes]:
         replies = first([pickle.loads(message) for message in messages]) or [None] * self.size

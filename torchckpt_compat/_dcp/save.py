@@ -301,7 +301,7 @@ class SaveCall(Call):
 
     # The coordinator commits.
 
-    def _finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+    def _finish(self, metadata: Metadata, results: dcp.Results) -> None:
         """Completes the metadata. The writer's `finish` then leads to `publish`."""
         commit = self._commit
         for result in (result for rank_results in results for result in rank_results):
@@ -336,7 +336,7 @@ class SaveCall(Call):
         """Whether `publish` can take the place of the `finish` of torch's own writer."""
         return self._may_publish and str(self.writer.path) == self.path
 
-    def publish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+    def publish(self, metadata: Metadata, results: dcp.Results) -> None:
         """Replaces `.metadata`, with the record and the checksums in it. That is the commit."""
         if is_acting("direct_write"):
             pause_collector()
@@ -390,7 +390,7 @@ def write_data(
 def finish(
     writer: FileSystemWriter,
     metadata: Metadata,
-    results: list[list[WriteResult]],
+    results: dcp.Results,
     torchs_finish: Callable[[], None],
 ) -> None:
     """Takes the place of the `finish` of torch's own writer."""

@@ -77,6 +77,7 @@ class Snapshot:
         return _of_same_class(value, parts if isinstance(value, dict) else list(parts.values()))
 
     def _tensor(self, tensor: torch.Tensor, staged: torch.Tensor | None) -> torch.Tensor:
+        """A copy that shares no memory with the live tensor. `staged` is the stager's, if any."""
         if staged is None:
             self._buffers = self._buffers or [staging.new_buffer(pinned=True) for _ in range(2)]
             self.gpu_tensors += 1

@@ -83,7 +83,7 @@ def _why_torch_must_write(
         return "the planner overrides how data is resolved"
     if recognise.overrides(writer, "_write_data"):
         return "the writer overrides _write_data"
-    if dcp.has_stream_transforms(writer):
+    if dcp.changes_streams(getattr(writer, "transforms", None)):
         return "the writer has stream transforms"
     if not saves_as_usual():
         return "torch is set to leave out checksums or data"

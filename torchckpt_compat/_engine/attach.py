@@ -76,6 +76,7 @@ def _is_active(name: str) -> bool:
 
 
 def _judge(patch: Patch, version: str) -> tuple[str, str]:
+    """A patch's state on this torch, and the reason."""
     if (release_of(version) or OLDEST) < OLDEST:
         return FAILED, f"torch {version} is older than {dotted(OLDEST)}, the oldest supported"
     for path in patch.wraps_if_present:
@@ -117,6 +118,7 @@ def _target(path: str) -> Target:
 
 
 def _steps_by_target(wanted: frozenset[str]) -> dict[str, dict[str, Step]]:
+    """For each target, the step of each active patch. It warns once about a failed patch."""
     steps: dict[str, dict[str, Step]] = {}
     for name in filter(wanted.__contains__, state.defaults):
         outcome, why = verdict(name)

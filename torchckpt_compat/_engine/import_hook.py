@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class ImportHook:
+    """A finder on `sys.meta_path` that finds nothing itself, and wraps the others' loaders."""
+
     def __init__(self) -> None:
         self.on_arrival: Callable[[], None] = lambda: None
         self.watched = {"torch"}

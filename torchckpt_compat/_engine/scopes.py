@@ -60,8 +60,8 @@ class Block:
 
     def __exit__(self, *error: object) -> None:
         with state.lock:
-            own = [scope for scope in self._entered if scope.thread == get_ident()]
-            scope = (own or self._entered)[-1]
+            in_this_thread = [scope for scope in self._entered if scope.thread == get_ident()]
+            scope = (in_this_thread or self._entered)[-1]
             self._entered.remove(scope)
         scope.close()
 
@@ -170,9 +170,7 @@ def _set(settings: dict[str, bool]) -> None:
 def _settings(words: tuple[object, ...], is_on: bool) -> dict[str, bool]:
     """With no words, the default patches come on, or all go off."""
     if not words:
-        return {
-            name: is_on for name, is_default in state.defaults.items() if is_default or not is_on
-        }
+        return {name: is_on for name, usual in state.defaults.items() if usual or not is_on}
     names: list[str] = []
     for word in words:
         if not isinstance(word, str):

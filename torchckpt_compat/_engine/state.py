@@ -73,8 +73,8 @@ def _cached(key: object, compute: Callable[[], frozenset[str]]) -> frozenset[str
 
 
 def _kept_on(kind: str) -> frozenset[str]:
-    own = (override for override in overrides if override.kind == kind)
-    return frozenset(name for override in own for name, on in override.settings.items() if on)
+    all_settings = (override.settings for override in overrides if override.kind == kind)
+    return frozenset(name for settings in all_settings for name, on in settings.items() if on)
 
 
 def _after_fork() -> None:

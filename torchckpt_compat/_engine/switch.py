@@ -13,6 +13,8 @@ _reported: set[str] = set()
 
 
 class Switch:
+    """What the variable asks for: start-up activation, no patches at all, and single changes."""
+
     def __init__(self) -> None:
         self.at_startup = False
         self.off = False
@@ -27,9 +29,8 @@ def patches_named(word: str, to_turn_on: bool) -> tuple[str, ...]:
     name = _spell(word)
     if name in state.defaults:
         return (name,)
-    return tuple(
-        own for own in state.groups.get(name, ()) if not (to_turn_on and own in state.opt_in)
-    )
+    members = state.groups.get(name, ())
+    return tuple(patch for patch in members if not (to_turn_on and patch in state.opt_in))
 
 
 def known_names() -> str:

@@ -15,6 +15,8 @@ _LONGEST_CHAIN = 100
 
 
 class Target:
+    """An attribute, named `module:attribute`, with the step of each patch that wraps it."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.module, _, attribute = path.partition(":")
@@ -77,6 +79,7 @@ class Target:
     def _run_steps(
         self, token: object, wrapped: Any, instance: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
+        """Runs the steps that act in this thread. `token` tells this target's wrappers apart."""
         acting, chains = state.acting(), self._chains
         chain = chains.get(acting)
         if chain is None:

@@ -13,6 +13,8 @@ from .patch import Step
 
 
 class Wrapper(wrapt.FunctionWrapper):
+    """A wrapt wrapper that knows the place where it stands, as `module:attribute`."""
+
     def __init__(self, wrapped: Callable[..., Any], step: Step, path: str) -> None:
         super().__init__(wrapped, step)
         self._self_path = path

@@ -269,10 +269,9 @@ def _under_prefix(value: Any, name: str) -> Any:
     """
     for start in [0, *(end + 1 for end, letter in enumerate(name) if letter == ".")]:
         parent, prefix = look_up(value, name[: start - 1]) if start else value, f"{name[start:]}."
-        keys = (
-            [k for k in parent if str(k).startswith(prefix)] if isinstance(parent, Mapping) else []
-        )
-        if keys:
+        if isinstance(parent, Mapping) and (
+            keys := [k for k in parent if str(k).startswith(prefix)]
+        ):
             return {str(key)[len(prefix) :]: parent[key] for key in keys}
     return ABSENT
 

@@ -206,9 +206,8 @@ def _prune(node: SavedNode) -> bool:
     node.children = {step: child for step, child in node.children.items() if _prune(child)}
     # A container that had entries and has none now was removed by a tool that edits metadata.
     container = node.container
-    return bool(node.children) or (
-        container is not None and not (container.names or container.length)
-    )
+    was_saved_empty = container is not None and not (container.names or container.length)
+    return bool(node.children) or was_saved_empty
 
 
 def _find_flat(node: SavedNode, name: str) -> SavedNode | None:

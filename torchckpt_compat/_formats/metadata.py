@@ -84,6 +84,7 @@ class MetadataReader(MovedAwareUnpickler):
         return metadata
 
     def find_class(self, module: str, name: str) -> Any:
+        """Applies the allow-list, and finds what stands for a class that this torch lacks."""
         self.globals.add((module, name))
         if module in ("pathlib", "pathlib._local") and name in _PATHS:
             return self._path_class(module, name)

@@ -282,6 +282,7 @@ class OldFile(TorchFile):
         return torch.load(stream, "cpu", weights_only=weights_only, mmap=False)
 
     def _read_outline(self) -> tuple[outlining.OutlineUnpickler, Any]:
+        """Only the pickle gives the storages' sizes, so their places are worked out after it."""
         blobs, file = self._blobs, self.file
 
         def blob(key: str, size: int) -> Blob:

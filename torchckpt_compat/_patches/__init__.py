@@ -39,10 +39,5 @@ MODULES = {name: f"{__name__}.{module}" for name, (module, _, _) in _PATCHES.ite
 ON_BY_DEFAULT = {name: is_on for name, (_, _, is_on) in _PATCHES.items()}
 GROUPS = {
     group: tuple(name for name, row in _PATCHES.items() if row[1] == group)
-    for group in (
-        "compatibility",
-        "safety",
-        "speed",
-        "trainers",
-    )
+    for group in ("compatibility", "safety", "speed", "trainers")
 }

@@ -97,6 +97,7 @@ def _in_log(load: RunningLoad, work: Wrapped) -> Any:
 
 
 def _load_checked(load: RunningLoad, torchs_load: Wrapped, args: Args, kwargs: Kwargs) -> Any:
+    """Runs torch's loader on a `CheckedReader`, in the place of its own zip reader."""
     name = _name(load)
     opened = next((file for file in _opened[::-1] if file.stream is load.stream), None)
     if opened is None:  # The patch came on in the middle of the load.
@@ -222,6 +223,7 @@ def _warn_of_move(location: str) -> None:
 
 
 def _retry_when_refused(wrapped: Wrapped, unpickler: Any, args: Args, kwargs: Kwargs) -> None:
+    """Gives torch's safe unpickler a second attempt, which builds `PlainObjects` as data."""
     wrapped(*args, **kwargs)
     file, first_attempt = argument(args, kwargs, 0, "file"), vars(unpickler).get("load")
 

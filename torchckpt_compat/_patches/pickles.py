@@ -46,6 +46,7 @@ def _mark_ordinary(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwarg
 
 
 def _write_protocol_5(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+    """Takes over a save that `_mark_ordinary` has seen begin with the default protocol."""
     ordinary, _call.ordinary = getattr(_call, "ordinary", False), False
     if not (ordinary and writer.can_steer(args) and args[3] == 2):
         return wrapped(*args, **kwargs)
@@ -98,6 +99,7 @@ LARGE_PICKLES = Patch(
 
 
 def _prepare(wrapped: Wrapped, unpickler: Any, args: Args, kwargs: Kwargs) -> None:
+    """Has torch's safe unpickler read a pickle of protocol 3 to 5 through `reader`."""
     wrapped(*args, **kwargs)
     file = argument(args, kwargs, 0, "file")
     protocol = peek_protocol(file)

@@ -314,6 +314,7 @@ def _folder_of_saved_file(accelerator: Any, args: Args, kwargs: Kwargs) -> Stora
 
 
 def _load_state(wrapped: Wrapped, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Chooses a finished folder if accelerate is to choose, and checks it before the load."""
     path = argument(args, kwargs, 0, "input_dir")
     if path is None and _names_folders(instance):
         root = os.path.join(instance.project_dir, "checkpoints")

@@ -51,6 +51,7 @@ class PlainObjects:
         return type(target) in (_Unbuilt, Namespace)
 
     def call(self, target: Any, arguments: Any) -> Any:
+        """What a call of the global gives: its object, or a stand-in that waits for a state."""
         if type(target) is not _Unbuilt or target.arguments is not None:
             raise self._refusal
         name = target.name

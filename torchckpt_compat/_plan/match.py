@@ -98,9 +98,7 @@ class Matcher:
             key, target = node.key, self._edits.for_metas.get(node)
             if target is not None and plan.reads.get(key) is not target:
                 key = keys.get(id(target), key)  # A subclass may have renamed it.
-            is_read = self._manifest.is_tensor(key) and isinstance(
-                plan.reads.get(key), torch.Tensor
-            )
+            is_read = self._manifest.is_tensor(key) and torch.is_tensor(plan.reads.get(key))
             if is_read and key not in plan.fresh:
                 plan.replaced[node] = key
         return plan

@@ -144,17 +144,13 @@ class LoadPlan:
 
     def keys_that_can_overflow(self) -> list[str]:
         """The keys that are read into a dtype with a smaller range, so their values need a look."""
-        dtypes = {
-            key: self.manifest.entries[key].dtype for key in self.narrowed if key in self.reads
-        }
-        return [key for key, dtype in dtypes.items() if can_overflow(dtype, self.reads[key].dtype)]
+        saved, keys = self.manifest.entries, filter(self.reads.__contains__, self.narrowed)
+        return [key for key in keys if can_overflow(saved[key].dtype, self.reads[key].dtype)]
 
     def tied_keys(self) -> list[list[str]]:
         """Each group of saved tensors that are read into one tensor."""
-        pairs = (
-            (key, target) for key, target in self.reads.items() if self.manifest.is_tensor(key)
-        )
-        return tied(pair for pair in pairs if isinstance(pair[1], torch.Tensor))
+        keys = filter(self.manifest.is_tensor, self.reads)
+        return tied((key, self.reads[key]) for key in keys if torch.is_tensor(self.reads[key]))
 
     def raise_if_refused(self, allow_other_shapes: bool, remedy: str = "") -> None:
         """Raises the error that stops the load, if any. `remedy` ends the one about shapes."""

@@ -198,6 +198,7 @@ class Builder:
             self._untyped.pop(id(old), None)
 
     def _build(self, saved: SavedNode, key: str, guide: Node | None) -> Any:
+        """The value of a saved node, whose flat key is `key`. ABSENT if nothing of it was read."""
         item = ABSENT if saved.key is None else self._values.get(saved.key, ABSENT)
         if _is_entry(saved, guide):
             return item

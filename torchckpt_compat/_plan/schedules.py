@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._engine.call import acted
@@ -24,7 +26,7 @@ _loaded = WeakIdKeyDictionary()  # A `_Resume` for each optimizer that was loade
 class _Resume:
     """What schedulers have done to an optimizer since it was loaded."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.initial_rates = _initial_rates(optimizer)
         self.overwritten: dict[Setting, tuple[Any, Any]] = {}  # Before and after the constructors.
         self.awaiting_load = WeakIdKeyDictionary()  # A set of the schedulers built since then.
@@ -36,7 +38,7 @@ class _Resume:
         groups, entries = getattr(optimizer, "param_groups", None), list(_loaded.items())
         return next((entry for loaded, entry in entries if loaded.param_groups is groups), None)
 
-    def saved_values(self, optimizer: Any) -> dict[Setting, Any]:
+    def saved_values(self, optimizer: Optimizer) -> dict[Setting, Any]:
         """The values that constructors overwrote, but for those that the program has set since."""
         now = _scheduled(optimizer)
         return {
@@ -46,21 +48,21 @@ class _Resume:
             or (torch.is_tensor(after) and bool(now.get(setting) == after))
         }
 
-    def put_back(self, optimizer: Any) -> None:
+    def put_back(self, optimizer: Optimizer) -> None:
         if _initial_rates(optimizer) == self.initial_rates:  # Else the program chose a new rate.
             _assign(optimizer, self.saved_values(optimizer))
             acted("optimizer_state", "put back the rate that a scheduler's constructor overwrote")
         self.overwritten.clear()
 
 
-def after_loading(optimizer: torch.optim.Optimizer) -> None:
+def after_loading(optimizer: Optimizer) -> None:
     _loaded.pop(optimizer, None)
     if all("initial_lr" in group for group in optimizer.param_groups):  # A scheduler set its rate.
         _loaded[optimizer] = _Resume(optimizer)
 
 
 @contextlib.contextmanager
-def building(scheduler: Any, optimizer: Any) -> Iterator[None]:
+def building(scheduler: LRScheduler, optimizer: Optimizer) -> Iterator[None]:
     """Goes around a scheduler's constructor."""
     if (resume := _Resume.of(optimizer)) is None:
         yield
@@ -79,7 +81,7 @@ def building(scheduler: Any, optimizer: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def loading(scheduler: Any) -> Iterator[None]:
+def loading(scheduler: LRScheduler) -> Iterator[None]:
     """Goes around a scheduler's `load_state_dict`.
 
     If a scheduler is never loaded, or no load changes a scheduler's step, the program starts a new
@@ -98,7 +100,7 @@ def loading(scheduler: Any) -> Iterator[None]:
         resume.put_back(scheduler.optimizer)
 
 
-def _rates_fit_its_step(scheduler: Any, values: dict[Setting, Any]) -> bool:
+def _rates_fit_its_step(scheduler: LRScheduler, values: dict[Setting, Any]) -> bool:
     """With `last_epoch=N` a constructor takes a step, which the loaded rates may already have."""
     is_torchs = type(scheduler).__module__ == torch.optim.lr_scheduler.__name__
     if not (is_torchs and hasattr(scheduler, "_get_closed_form_lr") and scheduler.last_epoch > 0):
@@ -109,20 +111,20 @@ def _rates_fit_its_step(scheduler: Any, values: dict[Setting, Any]) -> bool:
     return False
 
 
-def _assign(optimizer: Any, values: dict[Setting, Any]) -> None:
+def _assign(optimizer: Optimizer, values: dict[Setting, Any]) -> None:
     for (number, name), value in values.items():
         group = optimizer.param_groups[number]
         is_in_place = isinstance(group[name], torch.Tensor)
         group[name] = group[name].fill_(float(value)) if is_in_place else value
 
 
-def _scheduled(optimizer: Any) -> dict[Setting, Any]:
+def _scheduled(optimizer: Optimizer) -> dict[Setting, Any]:
     """The values that a scheduler sets at each step."""
     groups = enumerate(optimizer.param_groups)
     return {(n, name): group[name] for n, group in groups for name in _SCHEDULED if name in group}
 
 
-def _initial_rates(optimizer: Any) -> list[Any]:
+def _initial_rates(optimizer: Optimizer) -> list[Any]:
     rates = (group.get("initial_lr") for group in optimizer.param_groups)
     return [rate.tolist() if isinstance(rate, torch.Tensor) else rate for rate in rates]
 

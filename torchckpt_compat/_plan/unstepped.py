@@ -134,6 +134,7 @@ def _summary(optimizer: torch.optim.Optimizer) -> Iterator[Any]:
 
 
 def _numbers_in(value: Any) -> Iterator[Any]:
+    """Each scalar in a parameter's state, and two sums for each tensor."""
     if type(value) in SCALARS:
         yield value
     elif isinstance(value, torch.Tensor):

@@ -105,6 +105,7 @@ class PortableCopier:
         return with_changes(value, {index: new for index, (old, new) in pairs if new is not old})
 
     def _mapping(self, value: Mapping[Any, Any], prefix: str, depth: int) -> Any:
+        """A mapping with portable values, and without the names of wrappers in its keys."""
         renaming = Renaming(value, self._live)
         result: Any = emptied(value) if self._snapshot else value
         self._memo[id(value)], entries = result, list(value.items())
@@ -204,6 +205,7 @@ class _TensorCopier:
         return parameter
 
     def _copied(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy on the CPU of a tensor that is not sharded."""
         is_plain = type(tensor) is torch.Tensor and tensors.is_dense(tensor)
         is_plain = is_plain and not (tensor.is_conj() or tensor.is_neg())
         if not is_plain or not (tensor.is_cpu or tensor.is_cuda):

@@ -82,6 +82,8 @@ def _register_body() -> None:
     from aiohttp import payload
 
     class Pieces(payload.Payload):
+        """The payload for a `_Body`."""
+
         @property
         def size(self) -> int:
             return len(self._value)

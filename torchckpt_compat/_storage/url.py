@@ -55,9 +55,8 @@ def _status_from(info: dict[str, Any]) -> Status:
     modified = modified.timestamp() if isinstance(modified, datetime.datetime) else modified
     version = next((info[name] for name in _VERSIONS if info.get(name)), None)
     kind, size = "folder" if info["type"] == "directory" else "file", info.get("size") or 0
-    return Status(
-        kind, size, modified if isinstance(modified, (int, float)) else 0, (size, version)
-    )
+    seconds = modified if isinstance(modified, (int, float)) else 0
+    return Status(kind, size, seconds, (size, version))
 
 
 class UrlStorage(Storage):
@@ -86,8 +85,8 @@ class UrlStorage(Storage):
             self._forget()
 
     def names(self) -> list[str]:
-        own = self.inner_path.strip("/")
-        return [_last_part(path) for path in self._list(detail=False) if path.strip("/") != own]
+        itself = self.inner_path.strip("/")
+        return [_last_part(path) for path in self._list(detail=False) if path.strip("/") != itself]
 
     def times_of(self, names: Collection[str]) -> dict[str, float]:
         """One listing has them all."""
@@ -108,11 +107,10 @@ class UrlStorage(Storage):
         """Closing an upload commits it, so after an error it is discarded instead."""
         files, path = self.unwrapped()
         is_s3 = s3.is_plain(files)
-        file: Any = (
-            s3.Upload(files, path)
-            if is_s3
-            else self.files.open(self.inner_path, "wb", autocommit=True)
-        )
+        if is_s3:
+            file: Any = s3.Upload(files, path)
+        else:
+            file = self.files.open(self.inner_path, "wb", autocommit=True)
         try:
             with self._naming_the_store():
                 yield file
@@ -343,6 +341,7 @@ class _RangedFile(_UrlFile):
         return block[start - at : end - at]
 
     def _request(self, start: int, end: int) -> bytes:
+        """One request for a range. If a web server sends the whole file, that is kept."""
         files, path = self._storage.files, self._storage.inner_path
         with self._lock:
             if self._may_send_all:

@@ -17,15 +17,12 @@ import torch
 from .tensors import is_a
 
 if TYPE_CHECKING:
-    from torch.distributed.checkpoint import (
-        FileSystemReader,
-        FileSystemWriter,
-        Metadata,
-        SavePlan,
-        SavePlanner,
-    )
+    from torch.distributed import checkpoint as dcp
+    from torch.distributed.checkpoint.metadata import MetadataIndex
     from torch.distributed.checkpoint.planner import WriteItem
     from torch.distributed.checkpoint.storage import WriteResult
+
+Results = list[list["WriteResult"]]  # What each rank's writer has returned.
 
 _DCP = "torch.distributed.checkpoint"
 _OWN_MODULES = (
@@ -34,7 +31,7 @@ _OWN_MODULES = (
 )
 
 
-def consolidated_keys(planner: Any) -> Callable[[str], bool] | None:
+def consolidated_keys(planner: dcp.LoadPlanner) -> Callable[[str], bool] | None:
     """Tells which keys torch's planner for loads without a template wants. None for any other."""
     if not is_a(planner, "_EmptyStateDictLoadPlanner"):
         return None
@@ -59,7 +56,7 @@ def checkpoint_exception() -> Any:
     return sys.modules[_DCP].CheckpointException
 
 
-def open_in_folder(reader: FileSystemReader, name: str) -> Any:
+def open_in_folder(reader: dcp.FileSystemReader, name: str) -> Any:
     """Opens a file as torch's reader would."""
     files = getattr(reader, "fs", None)
     if files is not None and holder_of_files(reader) is files:
@@ -69,7 +66,7 @@ def open_in_folder(reader: FileSystemReader, name: str) -> Any:
     return opener(os.path.join(reader.path, name), "rb")
 
 
-def default_save_planner() -> SavePlanner:
+def default_save_planner() -> dcp.SavePlanner:
     return sys.modules[_DCP].DefaultSavePlanner()
 
 
@@ -93,7 +90,7 @@ def tensor_to_save(tensor: torch.Tensor) -> torch.Tensor:
     return next(iter(loader.values()))[0]
 
 
-def new_writer(files: Any, path: str) -> Any:
+def new_writer(files: Any, path: str) -> dcp.FileSystemWriter:
     """Torch's writer for a local path, or for an fsspec file system that is set up already."""
     if files is None:
         return _filesystem().FileSystemWriter(path)
@@ -110,7 +107,9 @@ def holder_of_files(reader_or_writer: Any) -> Any:
     return files if hasattr(files, "create_stream") else reader_or_writer
 
 
-def shards_of(writer: Any, plan: Any) -> list[tuple[str, list[Any]]]:
+def shards_of(
+    writer: dcp.FileSystemWriter, plan: dcp.SavePlan
+) -> list[tuple[str, list[WriteItem]]]:
     """The name of each shard that torch's writer would write for the plan, with its items."""
     groups = [[item] for item in plan.items]
     if writer.single_file_per_rank:
@@ -118,12 +117,12 @@ def shards_of(writer: Any, plan: Any) -> list[tuple[str, list[Any]]]:
     return [(f"{plan.storage_data.prefix}{n}.distcp", items) for n, items in enumerate(groups)]
 
 
-def shard_count(writer: FileSystemWriter, plan: SavePlan) -> int:
+def shard_count(writer: dcp.FileSystemWriter, plan: dcp.SavePlan) -> int:
     """How many shards torch's writer writes for the plan, with the empty ones."""
     return writer.thread_count if writer.single_file_per_rank else len(plan.items)
 
 
-def shard_names(metadata: Metadata) -> set[str]:
+def shard_names(metadata: dcp.Metadata) -> set[str]:
     places = (getattr(metadata, "storage_data", None) or {}).values()
     return {place.relative_path for place in places if hasattr(place, "relative_path")}
 
@@ -138,17 +137,20 @@ def is_place(value: Any) -> bool:
     return type(value).__name__ == "_StorageInfo" and is_torchs_own(type(value))
 
 
-def complete_metadata(writer: Any, metadata: Any, results: list[list[Any]]) -> None:
+def places_in(results: Results) -> dict[MetadataIndex, Any]:
+    """Where the ranks have put each item. For torch's writer, that is a `_StorageInfo`."""
+    return {result.index: result.storage_data for written in results for result in written}
+
+
+def complete_metadata(
+    writer: dcp.FileSystemWriter, metadata: dcp.Metadata, results: Results
+) -> None:
     """Sets the fields that the writer's own `finish` would."""
-    metadata.storage_data = {result.index: result.storage_data for own in results for result in own}
+    metadata.storage_data = places_in(results)
     if hasattr(metadata, "storage_meta"):
         metadata.storage_meta = writer.storage_meta()
     if hasattr(_filesystem(), "CURRENT_DCP_VERSION"):
         metadata.version = _filesystem().CURRENT_DCP_VERSION
-
-
-def has_stream_transforms(writer: Any) -> bool:
-    return changes_streams(getattr(writer, "transforms", None))
 
 
 def changes_streams(transforms: Any) -> bool:
@@ -158,7 +160,7 @@ def changes_streams(transforms: Any) -> bool:
     return not is_torchs_own(type(transforms)) or bool(transforms.extensions)
 
 
-def caches_plans(planner: Any) -> bool:
+def caches_plans(planner: dcp.SavePlanner) -> bool:
     return getattr(planner, "_enable_plan_caching", False)
 
 

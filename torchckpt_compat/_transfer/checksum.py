@@ -21,9 +21,7 @@ def joined(first: int, second: int, second_size: int) -> int:
     >>> joined(crc32(b"check"), crc32(b"point"), 5) == crc32(b"checkpoint")
     True
     """
-    return (
-        _product(first, _shift(second_size)) ^ second if first and second_size else first ^ second
-    )
+    return (_product(first, _shift(second_size)) if first else 0) ^ second
 
 
 @functools.lru_cache(maxsize=1024)

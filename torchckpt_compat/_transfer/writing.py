@@ -53,6 +53,7 @@ class Writing:
         return total
 
     def _write_memory(self, memory: memoryview) -> int:
+        """Writes copies of the memory, which threads make a few pieces ahead."""
         if len(memory) < _WORTH_A_THREAD:
             self.write(data := bytes(memory))
             return crc32(data)

@@ -110,6 +110,7 @@ def emptied(mapping: Mapping[Any, Any]) -> Any:
 
 
 def _cleared_copy(container: Any) -> Any:
+    """An empty container of the same class and settings. It shares no entries with this one."""
     try:
         empty = copy.copy(container)
     except KeyError:  # Its `__getattr__` answers `copy`'s questions with the wrong error.

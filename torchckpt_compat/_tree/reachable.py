@@ -88,6 +88,7 @@ class _Size(NamedTuple):
 
 
 def _measure(value: Any, known: dict[int, _Size], depth: int) -> _Size:
+    """The size of a value. `known` has each container that was measured, by `id()`."""
     if not is_collection(value):
         return _Size(0, 0, 0, True)
     if id(value) not in known and depth <= MAX_DEPTH:
