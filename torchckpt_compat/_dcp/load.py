@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from .._engine.attach import is_acting
-from .._engine.call import Call, acted, pause_collector
+from .._engine.call import Call, acted, is_logging, pause_collector
 from .._errors import CheckpointError
 from .._formats import rank_values
 from .._formats.metadata import MetadataReader, check_fields
@@ -214,7 +214,7 @@ def read_plan(
     if folder is not None and is_acting("safe_overwrite") and not (call and call.group.rank):
         steps.check_load_of_folder(folder)
     checksums = (opened.checksums if opened else {}) if is_acting("checked_load") else None
-    if call is not None:
+    if call is not None and is_logging():
         call.size = sum(reader.storage_data[item.storage_index].length for item in plan.items)
     same_save = functools.partial(_require_same_save, reader)
     return read_items(reader, plan, planner, torchs_read, checksums, same_save)

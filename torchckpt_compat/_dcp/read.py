@@ -133,7 +133,7 @@ class _DirectRead:
                 self._shards.read_ahead(map(self._need, groups + [[r] for r in in_turn(rest)]))
             unusual = []
             for item in items:
-                if not self._start([requests[n] for n in item], [targets[n] for n in item]):
+                if not self._start(places[item[0]], [(requests[n], targets[n]) for n in item]):
                     unusual += item
             self._reading.wait()
             ordered = in_turn(rest + unusual)
@@ -162,21 +162,22 @@ class _DirectRead:
             if keys[number] not in bound and _can_fill(target, request) and has_address(target)
         }
 
-    def _start(self, requests: list[ReadItem], targets: list[torch.Tensor]) -> bool:
-        """Starts on all the requests for one item, or on none."""
-        stored = self._stored(requests[0])
-        if stored is None or not all(_fits(request, stored) for request in requests):
-            return False
-        pieces = [Piece(r.storage_offsets, target.detach()) for r, target in zip(requests, targets)]
-        self._reading.add(stored.blob, [(stored, piece) for piece in pieces])
-        self._filled["cuda" if targets[0].is_cuda else "other"] += len(pieces)
+    def _start(self, place: Place, pairs: list[tuple[ReadItem, torch.Tensor]]) -> bool:
+        """Starts on all the requests for one item, or on none. Each comes with its target."""
+        stored, wanted = self._stored(pairs[0][0], place), []
+        for request, target in pairs:
+            if stored is None or not _fits(request, stored):
+                return False
+            wanted.append((stored, Piece(request.storage_offsets, target.detach())))
+        self._reading.add(wanted[0][0].blob, wanted)
+        self._filled["cuda" if target.is_cuda else "other"] += len(wanted)
         return True
 
     def _read_in_order(self, requests: list[ReadItem]) -> torch.futures.Future:
         """The planner sees the same calls, in the same order, as from torch's reader."""
         for_torch: list[ReadItem] = []
         for request in requests:
-            stored = self._stored(request)
+            stored = self._stored(request, self._shards.places[request.storage_index])
             if stored is not None and _fits(request, stored):
                 if for_torch:
                     self._hand_to_torch(for_torch)
@@ -233,13 +234,12 @@ class _DirectRead:
             return None
         return described.properties.dtype, tuple(chunks[number].sizes)
 
-    def _stored(self, request: ReadItem) -> StoredTensor | None:
+    def _stored(self, request: ReadItem, place: Place) -> StoredTensor | None:
         """The request's item, if it holds a tensor in the form that the metadata predicts."""
-        index, place = request.storage_index, self._shards.places[request.storage_index]
         if (form := self._form(request)) is None or not self._shards.is_inside(place):
             return None
         try:
-            return self._shards.tensor(index, place, *form, self._reading)
+            return self._shards.tensor(request.storage_index, place, *form, self._reading)
         except CheckpointError as error:
             if self._reading.has_failed or isinstance(error, CutShardError):
                 raise

@@ -39,7 +39,7 @@ from .._transfer.stored import Blob, StoredTensor
 from .._transfer.workers import ask_each
 from .._transfer.writing import Writing
 from .record import Checksums
-from .zip_archive import CENTRAL, END, END_64, LOCAL, LOCATOR_64, ZipArchive, digest_of
+from .zip_archive import CENTRAL, END, END_64, LOCAL, LOCATOR_64, ZipArchive, digest_of, entries_in
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.filesystem import _StorageInfo as Place
@@ -51,7 +51,7 @@ _Shape = tuple[int, ...]
 
 _MAX_OPEN = 32
 _READ_AT_ONCE = 32 << 10  # A smaller item takes one read, and is parsed in memory.
-_LARGE_RECORD = 1 << 16  # More than an item's zip directory takes.
+_DIRECTORY_FROM = 128  # An item's zip directory has at least this many bytes.
 _FROM_CRC_TO_NAME = 30  # In an entry of a zip's directory.
 _PICKLED_INTEGERS = re.compile(rb"(?:K.|M..|J....)+", re.DOTALL)
 
@@ -384,33 +384,27 @@ class ItemStream:
 
     def __init__(self, stream: Any, is_plain_tensor: bool) -> None:
         self._stream, self._is_plain_tensor = stream, is_plain_tensor
-        self._crc = self._size = 0
-        self._ending = bytearray()  # What follows the last large record, and so the directory.
+        self._crc, self._directory = 0, b""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, data: Any) -> int:
+        """Torch's zip writer makes one write of the whole directory, after all the data."""
         written = self._stream.write(data)
-        view = memoryview(data).cast("B")[:written]
-        self._size += len(view)
         if not self._is_plain_tensor:
-            self._crc = crc32(view, self._crc)
-        elif len(view) < _LARGE_RECORD:
-            self._ending += view
-        else:
-            self._ending.clear()
-        return len(view)
+            self._crc = crc32(memoryview(data).cast("B")[:written], self._crc)
+        elif _DIRECTORY_FROM < len(data) < ENVELOPE and data[: len(CENTRAL)] == CENTRAL:
+            self._directory = bytes(data)
+        return len(data) if written is None else written
 
     def checksum(self) -> int | None:
         """As `Item.checksum` would give it. None for a tensor that was not written as a zip."""
         if not self._is_plain_tensor:
             return self._crc
-        # Torch's zip is opened by its directory alone, so the bytes before need not be there.
-        start = len(self._ending) - self._size
-        with contextlib.suppress(DamageError):
-            return ZipArchive(MemoryFile("", bytes(self._ending)), start, self._size).digest()
-        return None
+        entries = entries_in(self._directory).items()
+        checksums = [crc for name, (crc, *_) in entries if name.startswith(b"data")]
+        return digest_of(*checksums) if checksums else None
 
 
 class _Envelope(NamedTuple):

@@ -88,12 +88,15 @@ class SteadyStream:
         self._crc: int | None = None  # Of the data that was just written.
         self._corrected: dict[str, int] = {}
         self.is_closing = False  # Set once all records are written.
+        vars(self)["write"] = stream.write  # Until `expect`, it costs a write no time.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def expect(self, name: str, size: int) -> None:
+        """Notes a record that is too large to copy. From now on, all writes pass through here."""
         self._name, self._size = name, size
+        vars(self).pop("write", None)
 
     def write(self, data: memoryview) -> Any:
         """Notes the checksum of the expected data, and puts it into the two parts that hold it."""

@@ -51,7 +51,8 @@ def _open_zip(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) ->
     if (path := path_of(destination)) is not None:
         warn_about_safetensors_name(path)
     if path is None or not isinstance(destination, (str, os.PathLike)):
-        return _zip_stream(wrapped, destination)
+        is_stream = callable(getattr(destination, "write", None))  # Else torch has an error.
+        return _zip_stream(wrapped, destination) if is_stream else wrapped(*args, **kwargs)
     open_zip = functools.partial(_open_by_ascii_name, wrapped) if path.isascii() else wrapped
     if is_acting("atomic_save") and "\0" not in path and _is_new(path):
         return _NewZip(open_zip, path)
@@ -160,9 +161,8 @@ def _zip_file(open_zip: Wrapped, path: str, patch: str | None) -> Iterator[Any]:
 @contextlib.contextmanager
 def _zip_stream(open_zip: Wrapped, stream: Any) -> Iterator[Any]:
     """Torch's zip writer on a stream, as for each item that torch writes in a DCP save."""
-    steady = SteadyStream(stream)
-    try:  # Torch has its own error for what is no stream.
-        with open_zip(steady if callable(getattr(stream, "write", None)) else stream) as writer:
+    try:
+        with open_zip(steady := SteadyStream(stream)) as writer:
             yield SteadyWriter(writer, steady)
             steady.is_closing = True
     except RuntimeError as error:
