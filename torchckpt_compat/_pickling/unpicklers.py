@@ -202,11 +202,11 @@ def _simple_run(protocol: int) -> re.Pattern[bytes]:
         if op.proto <= protocol and not needs_check:
             size = op.arg.n if op.arg else 0
             by_size[size] = by_size.get(size, b"") + re.escape(bytes([code]))
-    choices = [b"[%s]+" % by_size[0]]
-    choices += [b"[%s].{%d}" % (by_size[size], size) for size in sorted(by_size) if size > 0]
+    choices = [b"[%s]%s" % (by_size[size], b"." * size) for size in (1, 4, 2, 8)]
     lengths = b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(64))
     choices.append(b"[%s](?:%s)" % (by_size[pickletools.TAKEN_FROM_ARGUMENT1], lengths))
-    return re.compile(b"(?:%s){0,1000}" % b"|".join(choices), re.DOTALL)
+    bare = b"[%s]*" % by_size[0]  # Opcodes without an argument.
+    return re.compile(b"%s(?:(?:%s)%s){0,1000}" % (bare, b"|".join(choices), bare), re.DOTALL)
 
 
 _LENGTH_WIDTHS = {
