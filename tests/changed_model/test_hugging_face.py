@@ -64,6 +64,13 @@ def test_an_index_as_windows_saves_it(tmp_path, encoding):
     assert same(fetch(tmp_path), WEIGHTS)
 
 
+def test_a_slip_in_an_edited_index_is_named_with_its_place(tmp_path):
+    index = sharded_folder(tmp_path)
+    index.write_text(index.read_text().removesuffix("}") + ",}")
+    with pytest.raises(compat.DamagedCheckpointError, match=r"not valid JSON.*line 1 column"):
+        fetch(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

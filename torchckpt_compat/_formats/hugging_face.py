@@ -64,7 +64,7 @@ def _read_index(index: Storage) -> tuple[dict[str, str], dict[str, Any], object]
         content = json.loads(data)
         files, notes = dict(content["weight_map"].items()), dict(content.get("metadata") or {})
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        problem = f"it is cut short, or has no weight_map ({cause(error)})"
+        problem = f"it is not valid JSON with a weight_map ({cause(error)})"
         raise DamageError(Damage(index.path, None, problem)) from error
     if not files:
         raise DamageError(Damage(index.path, None, "it lists no weights"))
