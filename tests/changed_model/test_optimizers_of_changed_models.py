@@ -171,4 +171,12 @@ def test_unsharded_moments_are_refused_inside_another_object(two_ranks, tmp_path
         with pytest.raises(compat.CheckpointError, match="get_state_dict"):
             fetch(tmp_path / "x", {"job": Job()})
 
+        def shard_moments(optimizer, saved):
+            for moments in saved["state"].values():
+                moments.update({name: shard(m) for name, m in moments.items() if name != "step"})
+
+        optimizer.register_load_state_dict_pre_hook(shard_moments)
+        fetch(tmp_path / "x", {"job": Job()})
+        assert {type(m["exp_avg"]).__name__ for m in optimizer.state.values()} == {"DTensor"}
+
     two_ranks(task)

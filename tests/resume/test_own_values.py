@@ -163,6 +163,12 @@ def test_check_resume_foresees_the_refusal(two_ranks, tmp_path):
     assert "under model.table" in two_ranks(check)[0]
 
 
+def test_check_resume_reports_a_damaged_index_of_the_ranks_values(two_ranks, tmp_path):
+    two_ranks(lambda rank: store({"position": rank}, tmp_path / "x.pt"))
+    flip(tmp_path / "x.pt", b'{"size": 2, "values"')
+    assert "ranks.json" in compat.check_resume(tmp_path / "x.pt", {"position": 0}).refusal
+
+
 def test_dcp_load_on_another_number_of_ranks(two_ranks, tmp_path):
     two_ranks(lambda rank: save(state(rank), tmp_path))
     with refused("model.table", "allow_partial_load", kind=compat.CheckpointError):

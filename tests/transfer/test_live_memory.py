@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import itertools
 import os
 import sys
@@ -17,13 +18,14 @@ import torchckpt_compat as compat
 from torchckpt_compat import load_state_dict_from_disk as fetch
 from torchckpt_compat import save_state_dict_to_disk as store
 
-from helpers import TORCH, python
+from helpers import python
 from scenarios import load, save
 
 SIZE = 1 << 21
 WRITERS = {
     "dcp.save": save,
     "dcp.save by torch's writer": compat.unpatched("speed")(save),
+    "dcp.save in place": compat.unpatched("speed", "safe_overwrite", "atomic_save")(save),
     "one call": lambda state, path: store(state, path, overwrite=True),
 }
 
@@ -51,12 +53,46 @@ def test_weights_that_change_during_a_save_leave_a_checkpoint_that_loads(tmp_pat
             assert fetch(tmp_path / "x")["w"].all()
 
 
+def test_the_threads_of_torchs_writer_keep_the_patches_of_their_save(tmp_path):
+    class Planner(dcp.DefaultSavePlanner):
+        def finish_plan(self, plan):
+            (thread := threading.Thread(target=compat.uninstall)).start()
+            thread.join()
+            return super().finish_plan(plan)
+
+    with training(weights := torch.ones(SIZE)):
+        for _ in range(5):
+            compat.install()
+            compat.uninstall("speed")
+            state = dict.fromkeys("abcd", weights)
+            save(state, tmp_path, planner=Planner(), writer_options={"thread_count": 2})
+            assert all(tensor.all() for tensor in fetch(tmp_path).values())
+
+
+def test_a_stream_may_replace_its_own_write_method():
+    class OpensOnFirstWrite:
+        def write(self, data):
+            self.file = io.BytesIO()
+            self.write = self.file.write
+            return self.write(data)
+
+        def flush(self):
+            pass
+
+    torch.save({"w": torch.ones(3)}, stream := OpensOnFirstWrite())
+    assert torch.load(io.BytesIO(stream.file.getvalue()))["w"].tolist() == [1, 1, 1]
+
+
+def test_a_path_with_a_write_method_is_not_taken_for_a_stream(tmpdir):
+    compat.uninstall("safe_overwrite", "atomic_save")
+    torch.save(7, tmpdir / "x.pt")
+    assert torch.load(str(tmpdir / "x.pt")) == 7
+
+
 @pytest.mark.parametrize("largest_copy", [SIZE * 4, 1024])
 def test_shared_weights_that_another_process_changes_leave_checkpoints_that_load(
     tmp_path, largest_copy
 ):
-    if TORCH < (2, 2):
-        pytest.skip("torch 2.1 hands its zip writer a bare address")
     done = python(f"""
         import os, signal
         import torch, torch.distributed.checkpoint as dcp, torchckpt_compat as compat

@@ -88,9 +88,9 @@ def check_resume(
                 entries = (plan.manifest.entries[key] for key in plan.reads)
                 for source in (entry.source for entry in entries if entry.shape is None):
                     checkpoint.read_values([source])  # Only that shows what an item holds.
+            resized = checkpoint.differing.refusal(keys_read_after_resize(plan, checkpoint))
         except (CheckpointError, pickle.UnpicklingError) as error:
             return ResumeReport(refusal=str(error))
-        resized = checkpoint.differing.refusal(keys_from_other_ranks(plan, checkpoint))
         try:
             return ResumeReport(
                 missing=list(dict.fromkeys(plan.missing)),
@@ -160,7 +160,7 @@ def plan_load(
     return plan
 
 
-def keys_from_other_ranks(plan: LoadPlan, checkpoint: Checkpoint) -> list[str]:
+def keys_read_after_resize(plan: LoadPlan, checkpoint: Checkpoint) -> list[str]:
     """The saved keys that the plan reads, if another number of ranks saved differing values.
 
     The keys above them count too, because ranks compare a tuple or a list in a file as a whole.

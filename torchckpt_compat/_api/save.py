@@ -126,14 +126,15 @@ def _write_gathered(
 ) -> None:
     """On rank 0, writes the one file, with the values that differ if its format has room."""
     if save_format == "safetensors":
-        _refuse_or_warn_of_one_value(whole.holders)
+        _check_differences_for_safetensors(whole.holders)
         return write_file(whole.state, target, overwrite, save_format)
     records = records_of_ranks(group.size, whole.holders, whole.further_values)
-    write_file(whole.state, target, overwrite, save_format, records if whole.holders else None)
+    write_file(whole.state, target, overwrite, save_format, records)
     _warn_of_objects(whole.state, target)
 
 
-def _refuse_or_warn_of_one_value(holders: Mapping[str, Holders]) -> None:
+def _check_differences_for_safetensors(holders: Mapping[str, Holders]) -> None:
+    """Refuses weights that differ between ranks, and warns of other values that do."""
     kinds = {key: kind_of(key, held) for key, held in holders.items()}
     problem = "Ranks hold different values under {}, and safetensors has room for one. {}"
     if weights := [key for key, kind in kinds.items() if kind == WEIGHTS]:
@@ -158,6 +159,7 @@ def _warn_of_objects(state: Any, target: Storage) -> None:
 
 
 def _suspects(state: Any) -> Iterator[str]:
+    """The flat keys that may hold an object. The state is flattened only if a format asks."""
     yield from (key for key, value in agreement.flat_items(state) if _may_be_refused(value))
 
 

@@ -202,6 +202,7 @@ def _mixed_steps(folder: Storage, names: list[str]) -> Iterator[Damage]:
                 claims[entry / METADATA] = Claim.among(entry, entry.names())
     for file, found in claims.items():
         if found and (old := steps.unfinished(file, found)):
-            newest = max(claims.keys() - {file}, key=lambda other: other.modified, default=file)
+            others = (other for other in claims if other != file)
+            newest = max(others, key=lambda other: other.modified, default=file)
             if newest is not file and newest.modified >= old.next_step:
                 yield Damage(file.path, None, old.problem(newest))

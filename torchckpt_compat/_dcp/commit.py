@@ -33,7 +33,7 @@ from .._storage.paths import stays_inside
 from .._text import show_path
 
 _SHARD = re.compile(r"__\d+_(?:([0-9a-f]{16})_)?\d+\.distcp")  # With any token.
-_OF_A_RANK = re.compile(r"__\d+_[^/\\]*")  # Also what a subclass of torch's writer calls a shard.
+_SHARD_OF_ANY_WRITER = re.compile(r"__\d+_[^/\\]*")  # A subclass may choose the rest of the name.
 _RANK_METADATA = re.compile(r"__\d+\.metadata")  # From a save with `use_collectives=False`.
 _MARKER = re.compile(rf"\.([0-9a-f]{{16}})\.publishing{re.escape(SUFFIX)}")
 
@@ -298,7 +298,7 @@ def shards_named_in(metadata: bytes) -> list[str]:
 
 def _is_removable(name: str) -> bool:
     """Metadata can also point to other checkpoints' files, or to the user's."""
-    return stays_inside(name) and bool(_OF_A_RANK.fullmatch(name))
+    return stays_inside(name) and bool(_SHARD_OF_ANY_WRITER.fullmatch(name))
 
 
 def _token_of(shard: str) -> str:

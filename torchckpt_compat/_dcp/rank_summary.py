@@ -117,8 +117,9 @@ class Comparison:
     def without_clashes(self, plans: list[SavePlan], may_join_shards: bool) -> list[SavePlan]:
         """The plans, with each key that torch's planner cannot merge left to its first holders.
 
-        It refuses a key that is a tensor on one rank and none, or of other axes, on another. It
-        also mixes the shards of two tensors. The other ranks are told later to write such a key.
+        That planner refuses a key whose values differ in being a tensor or in their number of
+        axes, and it would mix the shards of two tensors. The other ranks are told later to write
+        such a key.
         """
         clashing = [
             key
@@ -131,7 +132,7 @@ class Comparison:
         items = self._of_first_holders(clashing, [plan.items for plan in plans])
         return [dataclasses.replace(plan, items=kept) for plan, kept in zip(plans, items)]
 
-    def follow_planner(self, metadata: Metadata) -> None:
+    def forget_dropped_and_joined(self, metadata: Metadata) -> None:
         """Forgets the differing keys that the planner has dropped, or joined into one value."""
         for key, digests in list(self.holders.items()):
             item = metadata.state_dict_metadata.get(key)
@@ -141,6 +142,10 @@ class Comparison:
                 is_apart = len(getattr(item, "chunks", ())) < 2
             if item is None or not is_apart:
                 del self.holders[key]
+
+    def keep_one_value(self) -> None:
+        """Forgets all differences, so that each key gets the one value that torch chooses."""
+        self.holders = {}
 
     def keys_to_write(self) -> dict[int, list[str]]:
         """For each rank, the differing keys whose value or shard it writes."""
@@ -156,7 +161,6 @@ class Comparison:
         containers: list[Any] = [summary and summary["containers"] for summary in self._summaries]
         if None not in containers:
             setattr(metadata, record.ATTRIBUTE, record.combined(containers))
-        self._correct_dtypes(metadata)
         if len(self._summaries) == 1:
             return results
         items = {
@@ -169,7 +173,7 @@ class Comparison:
         rank_values.add_to_record(metadata, self.holders, items, containers, leaves)
         return self._of_first_holders(self.holders, results)
 
-    def _correct_dtypes(self, metadata: Metadata) -> None:
+    def correct_dtypes(self, metadata: Metadata) -> None:
         """A planner that caches its plans does not see a dtype change between two saves."""
         for summary in reversed(list(filter(None, self._summaries))):
             for key, dtype in summary["dtypes"].items():
@@ -179,7 +183,7 @@ class Comparison:
                     item.properties.dtype = dtype
 
     def _of_first_holders(self, keys: Iterable[str], by_rank: list[list[Any]]) -> list[list[Any]]:
-        """Each rank's items or results. Under these keys, only the first value's holders' stay."""
+        """Removes these keys from the items or results of each rank that lacks the first value."""
         first = {key: set(next(iter(self.holders[key].values()))) for key in keys}
         return [
             [part for part in parts if rank in first.get(part.index.fqn, (rank,))]

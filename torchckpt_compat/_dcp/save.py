@@ -92,7 +92,7 @@ class SaveCall(Call):
         return self.run(lambda: self._save(torchs_save))
 
     def _save(self, torchs_save: Callable[..., Metadata]) -> Metadata:
-        """Gives torch's save stand-ins for the planner and the writer, which call the rest."""
+        """Gives torch's save stand-ins for the planner and writer, which call the methods below."""
         given = self.state
         self.state = with_rank_keys(given, self.planner, self.group) if marks.is_in_use else given
         if self.has_rank_keys or self.state is not given:
@@ -170,7 +170,7 @@ class SaveCall(Call):
             may_join_shards = recognise.overrides(self.planner, "create_global_plan")
             plans = comparison.without_clashes(plans, may_join_shards)
         plans, metadata = self.planner.create_global_plan(plans)
-        comparison.follow_planner(metadata)
+        comparison.forget_dropped_and_joined(metadata)
         return plans, metadata
 
     def _prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -183,13 +183,13 @@ class SaveCall(Call):
                 f"Ranks hold different values under {listing(list(holders))}, and this "
                 "writer's format has room for only one rank's."
             )
-            holders.clear()
+            self._comparison.keep_one_value()
         instructions = [_WriteInstructions()] * len(plans)
         if not (self._may_publish and all(map(_USUAL_PREFIX.fullmatch, prefixes))):
             self._step_aside("the writer names its shards in a way of its own")
         elif self._is_atomic:
             instructions = self._begin_commit(plans, prefixes)
-        differing, to_write = list(holders), self._comparison.keys_to_write()
+        differing, to_write = list(self._comparison.holders), self._comparison.keys_to_write()
         messages = (
             tuple(given._replace(differing=differing, to_write=to_write[rank]))
             for rank, given in enumerate(instructions)
@@ -273,7 +273,8 @@ class SaveCall(Call):
             return write()
         self._threads[threading.current_thread()] = None
         try:
-            write()
+            with self.freeze_for_this_thread():
+                write()
         except BaseException as error:
             self._threads[threading.current_thread()] = error
 
@@ -316,6 +317,7 @@ class SaveCall(Call):
         for attribute in (record.ATTRIBUTE, rank_values.ATTRIBUTE):
             vars(metadata).pop(attribute, None)  # With plan caching, it is the last save's.
         if self._is_recorded and self._may_publish:
+            self._comparison.correct_dtypes(metadata)
             results = self._comparison.add_record(metadata, results)
         try:
             self.writer.finish(metadata=metadata, results=results)
@@ -381,7 +383,8 @@ def write_data(
     resume_collector()
     call = SaveCall.using(planner)
     is_live = not (call and call.is_staged)
-    if is_live and getattr(writer, "per_thread_copy_ahead", True):  # With 0, nor does torch wait.
+    # With `per_thread_copy_ahead=0`, torch's own writer does not wait for the GPU either.
+    if is_live and getattr(writer, "per_thread_copy_ahead", True):
         staging.finish_queued_work()
     values = call.planner_with_pickles() if call else planner
     return write_plan(writer, plan, planner, values, torchs_write)

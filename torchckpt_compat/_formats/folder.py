@@ -134,7 +134,7 @@ class Folder(Checkpoint):
         # Torch may have stored a container as one item, or cut a list into several.
         items = dict.fromkeys(filter(self._manifest.is_pickle, self._manifest.entries))
         keys = related_to(items, list(suspects))
-        return [key for key in keys if self.open_item(MetadataIndex(key)).refused_by_default(())]
+        return [key for key in keys if self.open_item(MetadataIndex(key)).refused_by_default()]
 
     def damage(self, checksums: bool, progress: Progress = lambda size: None) -> Iterator[Damage]:
         shapes: _Shapes = {}

@@ -51,7 +51,7 @@ _Shape = tuple[int, ...]
 
 _MAX_OPEN = 32
 _READ_AT_ONCE = 32 << 10  # A smaller item takes one read, and is parsed in memory.
-_DIRECTORY_FROM = 128  # An item's zip directory has at least this many bytes.
+_DIRECTORY_SIZES = range(129, ENVELOPE)  # Of an item's zip directory, in bytes.
 _FROM_CRC_TO_NAME = 30  # In an entry of a zip's directory.
 _PICKLED_INTEGERS = re.compile(rb"(?:K.|M..|J....)+", re.DOTALL)
 
@@ -394,7 +394,7 @@ class ItemStream:
         written = self._stream.write(data)
         if not self._is_plain_tensor:
             self._crc = crc32(memoryview(data).cast("B")[:written], self._crc)
-        elif _DIRECTORY_FROM < len(data) < ENVELOPE and data[: len(CENTRAL)] == CENTRAL:
+        elif len(data) in _DIRECTORY_SIZES and data[: len(CENTRAL)] == CENTRAL:
             self._directory = bytes(data)
         return len(data) if written is None else written
 

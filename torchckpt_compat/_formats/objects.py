@@ -79,7 +79,7 @@ class Selection:
     def __init__(
         self, unpickler: OutlineUnpickler, outline: Any, wanted: StandIns | None, lazily: bool
     ) -> None:
-        """`replaced` gets a stand-in for each needless global, and `storages` the needed names."""
+        """Sets `replaced` to stand-ins for the other globals, and `storages` to those to read."""
         everything, unbuilt = list(reachable(outline)), unbuilt_parts(outline)
         # Torch's functions for tensors fail on a stand-in, so unusual tensors are always built.
         tensors = [part for part in everything if type(part) is UnusualTensor]

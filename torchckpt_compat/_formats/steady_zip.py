@@ -11,10 +11,12 @@ import contextlib
 import os
 import struct
 import threading
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import torch
 
+from .._errors import FailedWriteError, is_failed_write
 from .._storage.local import LocalFile
 from .._torch.serialization import saves_as_usual
 from .._transfer.checksum import crc32
@@ -25,6 +27,26 @@ from .zip_archive import CENTRAL, ZipArchive, entries_in
 _LARGEST_COPY = 128 << 20
 _PIECE = 1 << 20
 _CRC_IN_ENTRY, _CRC_AFTER_DATA = 16, 4
+
+
+def open_zip_on_stream(open_zip: Callable[[Any], Any], stream: Any) -> Any:
+    """Torch's zip writer, guarded if `stream` is a stream that has no guard yet."""
+    is_stream = callable(getattr(stream, "write", None)) and not isinstance(stream, os.PathLike)
+    if type(stream) is SteadyStream or not is_stream:
+        return open_zip(stream)
+    return _guarded_zip(open_zip, SteadyStream(stream))
+
+
+@contextlib.contextmanager
+def _guarded_zip(open_zip: Callable[[Any], Any], stream: SteadyStream) -> Iterator[SteadyWriter]:
+    try:
+        with open_zip(stream) as writer:
+            yield SteadyWriter(writer, stream)
+            stream.is_closing = True
+    except RuntimeError as error:
+        if is_failed_write(error) and isinstance(reason := error.__context__, OSError):
+            raise FailedWriteError(*reason.args) from reason
+        raise
 
 
 class SteadyWriter:
@@ -41,7 +63,9 @@ class SteadyWriter:
 
     def write_record(self, name: str, data: Any, size: int) -> None:
         """Hands torch a copy of memory that may change, or notes that its checksum may be wrong."""
-        may_change = self._has_threads or (type(data) is torch.UntypedStorage and data.is_shared())
+        # Torch 2.1 gives only an address, which does not show whether the memory is shared.
+        is_shared = data.is_shared() if type(data) is torch.UntypedStorage else type(data) is int
+        may_change = self._has_threads or is_shared
         live = live_memory(data, size) if may_change and saves_as_usual() else None
         if live is not None and size <= _LARGEST_COPY:
             if self._copy is None or self._copy.nbytes() < size:
@@ -88,18 +112,16 @@ class SteadyStream:
         self._crc: int | None = None  # Of the data that was just written.
         self._corrected: dict[str, int] = {}
         self.is_closing = False  # Set once all records are written.
-        vars(self)["write"] = stream.write  # Until `expect`, it costs a write no time.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def expect(self, name: str, size: int) -> None:
-        """Notes a record that is too large to copy. From now on, all writes pass through here."""
+        """Notes that the next record is too large to copy, so its checksum may need correcting."""
         self._name, self._size = name, size
-        vars(self).pop("write", None)
 
     def write(self, data: memoryview) -> Any:
-        """Notes the checksum of the expected data, and puts it into the two parts that hold it."""
+        """Takes the expected record's checksum, and puts it after the data and in the directory."""
         if len(data) == self._size:
             self._size, self._crc = -1, 0
             for done in range(0, len(data), _PIECE):

@@ -32,16 +32,18 @@ from .rank_values import Differing, Holders, Template, kind_of
 from .zip_archive import ZipArchive
 
 OLD_MAGIC = 0x1950A86A20F9469CFC6C
-_RANKS, _OF_A_RANK = "torchckpt_compat/ranks.json", "torchckpt_compat/rank-{}"
+_RANKS, _RANK_RECORD = "torchckpt_compat/ranks.json", "torchckpt_compat/rank-{}"
 
 
 def records_of_ranks(
     world_size: int, holders: Mapping[str, Holders], files: Mapping[int, bytes]
 ) -> dict[str, bytes]:
     """The records for the values that differ. `files` has a torch file of each rank's values."""
+    if not holders:
+        return {}
     values = {key: [kind_of(key, held), *held.values()] for key, held in holders.items()}
     index = json.dumps({"size": world_size, "values": values}).encode()
-    return {_RANKS: index, **{_OF_A_RANK.format(rank): file for rank, file in files.items()}}
+    return {_RANKS: index, **{_RANK_RECORD.format(rank): file for rank, file in files.items()}}
 
 
 @contextlib.contextmanager
@@ -82,7 +84,8 @@ class TorchFile(SingleFile):
         with _parsing(self.path, self.key):
             return self._read_outline()
 
-    def refused_by_default(self, suspects: Iterable[str]) -> list[str]:
+    def refused_by_default(self, suspects: Iterable[str] = ()) -> list[str]:
+        """The outline shows every object at once, so a file has no use for `suspects`."""
         allowed = allowed_globals(with_users=True)
         refused = {name for name in self.unpickled[0].globals if name not in allowed}
         return [
@@ -197,11 +200,11 @@ class ZipFile(TorchFile):
 
     def choose_rank(self, rank: Rank, template: Template) -> None:
         size, values = self._rank_index
-        files: dict[int, Any] = {}  # Each has, by key, the way to a value and the value.
+        files: dict[int, Any] = {}  # By rank: a dict that gives each key its path and its value.
         for key, (_, _, *others) in values.items() if size == rank.world_size else ():
             for first in (ranks[0] for ranks in others if rank.number in ranks):
                 if first not in files:
-                    blob = self.archive.blob(_OF_A_RANK.format(first))
+                    blob = self.archive.blob(_RANK_RECORD.format(first))
                     archive = ZipArchive(*blob.locate(), blob.size, key)
                     files[first] = ZipFile(archive, None, self.trust, self.checked).load()
                 self._replaced.append(files[first][key])

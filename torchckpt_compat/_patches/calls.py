@@ -56,19 +56,21 @@ def path_of(file: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def public_targets(module: str, function: str, step: Step) -> dict[str, Step]:
-    """The targets for DCP's public save or load, on releases that may have no private one.
+def targets_up_to_2_2(module: str, function: str, step: Step) -> dict[str, Step]:
+    """The targets for DCP's public `save_state_dict` or `load_state_dict`. From 2.3 there are none.
 
-    Later ones deprecate it, and their warning must name the caller's line and not a wrapper's.
+    In 2.1 and in early builds of 2.2, that function does the work. Later it calls a private one,
+    which is wrapped instead, so that torch's deprecation warning names the caller's line.
     """
 
-    def on_2_1(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+    def if_public(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
         if hasattr(sys.modules[f"{DCP}.state_dict_saver"], "_save_state_dict"):
             return wrapped(*args, **kwargs)
         return step(wrapped, instance, args, kwargs)
 
     is_old = release_of(sys.modules["torch"].__version__) in Releases(before=(2, 3))
-    return {f"{DCP}:{function}": on_2_1, f"{DCP}.{module}:{function}": on_2_1} if is_old else {}
+    targets = (f"{DCP}:{function}", f"{DCP}.{module}:{function}") if is_old else ()
+    return dict.fromkeys(targets, if_public)
 
 
 def saved_by_torch() -> bool:

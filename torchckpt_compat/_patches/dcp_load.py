@@ -19,7 +19,7 @@ from .._formats.metadata import manifest_of
 from .._plan.plan import Rules
 from .._text import listing
 from .._torch.tensors import is_a
-from .calls import DCP, Args, Kwargs, Wrapped, argument, public_targets, replaced
+from .calls import DCP, Args, Kwargs, Wrapped, argument, replaced, targets_up_to_2_2
 from .dcp_save import AROUND_SAVE, STAGE_MARKS
 
 _CHANGES = {
@@ -148,7 +148,7 @@ def _write_back(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) 
 
 # Every patch on a load needs these. The last two make it safe to raise during one.
 AROUND_LOAD = {
-    **public_targets("state_dict_loader", "load_state_dict", _load),
+    **targets_up_to_2_2("state_dict_loader", "load_state_dict", _load),
     f"{DCP}.state_dict_loader:_load_state_dict": _load,
     f"{DCP}._fsspec_filesystem:FileSystem.create_stream": _create_stream,
     **({f"{DCP}.utils:_wrap_exception": _sendable_error} if sys.version_info >= (3, 13) else {}),

@@ -16,11 +16,12 @@ from .._dcp.write import write_with_checksum
 from .._engine.attach import is_acting
 from .._engine.call import acted, stepped_aside
 from .._engine.patch import Patch, Releases, runs_while_attached
+from .._formats.steady_zip import open_zip_on_stream
 from .._text import cause, count
 from .._torch.dcp import changes_streams
 from .._tree.containers import substitute
 from .._tree.marks import Opaque
-from .calls import DCP, Args, Kwargs, Wrapped, argument, public_targets, replaced
+from .calls import DCP, Args, Kwargs, Wrapped, argument, replaced, targets_up_to_2_2
 
 
 @runs_while_attached
@@ -63,6 +64,11 @@ def _write_item(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) 
     is_transformed = changes_streams(args[0] if at else None)
     is_plain_tensor = isinstance(args[at + 1], torch.Tensor) and not is_transformed
     return write_with_checksum(write, args[at], is_plain_tensor)
+
+
+def _open_item(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+    """Torch writes each item with `torch.save`. Its checksum must hold if the tensor changes."""
+    return open_zip_on_stream(wrapped, argument(args, kwargs, 0, "name_or_buffer"))
 
 
 def _finish(wrapped: Wrapped, writer: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -130,7 +136,7 @@ def _stage_marks(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs)
 
 
 AROUND_SAVE = {
-    **public_targets("state_dict_saver", "save_state_dict", _save),
+    **targets_up_to_2_2("state_dict_saver", "save_state_dict", _save),
     f"{DCP}.state_dict_saver:_save_state_dict": _save,
     f"{DCP}:async_save": _async_save,
     f"{DCP}.state_dict_saver:async_save": _async_save,
@@ -158,6 +164,7 @@ RECORDED_SAVE = Patch(
         **GUARDED_SAVE,
         f"{DCP}.filesystem:_write_item": _write_item,
         f"{DCP}._fsspec_filesystem:_write_item": _write_item,
+        "torch.serialization:_open_zipfile_writer": _open_item,
     },
 )
 

@@ -16,7 +16,7 @@ from .._engine.attach import is_acting
 from .._engine.call import Call, acted, is_logging, stepped_aside
 from .._engine.patch import Patch
 from .._errors import FailedWriteError, is_failed_write
-from .._formats.steady_zip import SteadyStream, SteadyWriter, live_memory
+from .._formats.steady_zip import SteadyWriter, live_memory, open_zip_on_stream
 from .._formats.zip_archive import require_whole
 from .._storage import steps
 from .._storage.drafts import Replacement, check_step_of_file, create_quickly
@@ -51,8 +51,7 @@ def _open_zip(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) ->
     if (path := path_of(destination)) is not None:
         warn_about_safetensors_name(path)
     if path is None or not isinstance(destination, (str, os.PathLike)):
-        is_stream = callable(getattr(destination, "write", None))  # Else torch has an error.
-        return _zip_stream(wrapped, destination) if is_stream else wrapped(*args, **kwargs)
+        return open_zip_on_stream(wrapped, destination)
     open_zip = functools.partial(_open_by_ascii_name, wrapped) if path.isascii() else wrapped
     if is_acting("atomic_save") and "\0" not in path and _is_new(path):
         return _NewZip(open_zip, path)
@@ -156,19 +155,6 @@ def _zip_file(open_zip: Wrapped, path: str, patch: str | None) -> Iterator[Any]:
         if patch is not None:
             require_whole(place, path)
         steady.mend(place)
-
-
-@contextlib.contextmanager
-def _zip_stream(open_zip: Wrapped, stream: Any) -> Iterator[Any]:
-    """Torch's zip writer on a stream, as for each item that torch writes in a DCP save."""
-    try:
-        with open_zip(steady := SteadyStream(stream)) as writer:
-            yield SteadyWriter(writer, steady)
-            steady.is_closing = True
-    except RuntimeError as error:
-        if is_failed_write(error) and isinstance(reason := error.__context__, OSError):
-            raise FailedWriteError(*reason.args) from reason
-        raise
 
 
 @contextlib.contextmanager

@@ -195,14 +195,20 @@ def _argument(op: pickletools.OpcodeInfo, data: bytes, start: int) -> tuple[int,
 
 @functools.cache
 def _simple_run(protocol: int) -> re.Pattern[bytes]:
-    """Matches opcodes that this protocol has and that need no check: short or fixed in size."""
+    """Matches a run of this protocol's opcodes that need no check, to pass them in one step.
+
+    Those have no argument, one of 1, 2, 4 or 8 bytes, or a string of under 64 bytes. A run is cut
+    after 1,000 arguments, because the regex engine takes memory for each repetition.
+    """
     by_size: dict[int, bytes] = {}
     for code, op in _OPCODES.items():
         needs_check = op.name.startswith(("STOP", "LONG_BINPUT", "EXT", "FRAME"))
         if op.proto <= protocol and not needs_check:
             size = op.arg.n if op.arg else 0
             by_size[size] = by_size.get(size, b"") + re.escape(bytes([code]))
-    choices = [b"[%s]%s" % (by_size[size], b"." * size) for size in (1, 4, 2, 8)]
+    choices = [
+        b"[%s]%s" % (by_size[size], b"." * size) for size in (1, 4, 2, 8)
+    ]  # Commonest first.
     lengths = b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(64))
     choices.append(b"[%s](?:%s)" % (by_size[pickletools.TAKEN_FROM_ARGUMENT1], lengths))
     bare = b"[%s]*" % by_size[0]  # Opcodes without an argument.

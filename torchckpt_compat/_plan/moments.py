@@ -43,7 +43,10 @@ _LIKE_THE_PARAMETER = {
 
 
 class LoadOfObjects(Call):
-    """A load that gives live objects their state, with any optimizer that is hidden in them."""
+    """A one-call load. While it runs, an optimizer refuses plain moments for sharded parameters.
+
+    The load's plan cannot check that for an optimizer that is inside another object.
+    """
 
 
 @contextlib.contextmanager

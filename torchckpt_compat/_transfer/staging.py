@@ -112,7 +112,7 @@ def through(buffer: torch.Tensor, tensor: torch.Tensor) -> Iterator[torch.Tensor
 def slabs(
     tensor: torch.Tensor, strides: Sequence[int] = (), width: int = 0
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """Cuts a tensor into views that each fit a buffer, and yields each after the bytes before it.
+    """Cuts a tensor into views that each fit a buffer. Yields each view's byte offset and the view.
 
     `strides` and the `width` of an element give the layout. By default it is row-major.
     """

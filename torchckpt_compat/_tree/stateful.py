@@ -12,7 +12,7 @@ import torch
 from .._torch.tensors import is_sharded
 from .containers import SCALARS, SEQUENCES, substitute
 from .marks import Opaque, PerRank, Rank, is_stateful
-from .reachable import holds_sharded, is_collection, reachable
+from .reachable import holds_sharded
 
 
 class TupleAsList(list[Any]):
@@ -103,7 +103,19 @@ def with_own_rank_keys(state: Any, rank: Rank) -> Any:
 
 
 def _holds_per_rank(value: Any) -> bool:
-    return PerRank in map(type, reachable(value, is_collection))
+    """It looks at one level at a time, which is several times faster than `reachable`."""
+    level = [value]
+    seen: dict[int, Any] = {}
+    while level and PerRank not in map(type, level):
+        new = {id(p): p for p in level if type(p) not in SCALARS and id(p) not in seen}
+        seen |= new
+        level = []
+        for part in new.values():
+            if isinstance(part, SEQUENCES):
+                level += part
+            elif isinstance(part, Mapping):
+                level += part.values()
+    return bool(level)
 
 
 def as_plain_data(state: Any) -> Any:
