@@ -18,7 +18,7 @@ import torchckpt_compat as compat
 from torchckpt_compat import load_state_dict_from_disk as fetch
 from torchckpt_compat import save_state_dict_to_disk as store
 
-from helpers import python
+from helpers import TORCH, python
 from scenarios import load, save
 
 SIZE = 1 << 21
@@ -83,6 +83,7 @@ def test_a_stream_may_replace_its_own_write_method():
     assert torch.load(io.BytesIO(stream.file.getvalue()))["w"].tolist() == [1, 1, 1]
 
 
+@pytest.mark.skipif(TORCH < (2, 2), reason="torch takes only a str or a Path for a path")
 def test_a_path_with_a_write_method_is_not_taken_for_a_stream(tmpdir):
     compat.uninstall("safe_overwrite", "atomic_save")
     torch.save(7, tmpdir / "x.pt")
