@@ -69,6 +69,44 @@ def test_the_threads_of_torchs_writer_keep_the_patches_of_their_save(tmp_path):
             assert all(tensor.all() for tensor in fetch(tmp_path).values())
 
 
+def test_a_block_around_the_writers_step_reaches_its_threads(tmp_path):
+    class Writer(dcp.FileSystemWriter):
+        def write_data(self, plan, planner):
+            with compat.unpatched("speed"), compat.patched("portable_save"):
+                return super().write_data(plan, planner)
+
+    class Planner(dcp.DefaultSavePlanner):
+        def resolve_data(self, item):
+            both_have_an_item.wait(30)
+            torch.save(wrapped_model.state_dict(), stream := io.BytesIO())
+            keys.extend(torch.load(io.BytesIO(stream.getvalue())))
+            return super().resolve_data(item)
+
+    wrapped_model = torch.nn.DataParallel(torch.nn.Linear(1, 1, bias=False))
+    keys, both_have_an_item = [], threading.Barrier(2)
+    state, writer = {"a": torch.ones(1), "b": torch.ones(1)}, Writer(tmp_path, thread_count=2)
+    dcp.save_state_dict(state, writer, planner=Planner(), no_dist=True)
+    assert keys == ["weight", "weight"]
+
+
+def test_a_signal_during_a_save_to_memory_keeps_its_own_exception():
+    done = python("""
+        import io, signal, sys, torch, torchckpt_compat
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+        state, seen = [torch.ones(1 << 20) for _ in range(4)], set()
+        torch.save(state, io.BytesIO())
+        for attempt in range(20):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.004 + 0.0005 * attempt)
+                for _ in range(50):
+                    torch.save(state, io.BytesIO())
+            except BaseException as error:
+                seen.add(type(error).__name__)
+        print(*seen)
+    """)
+    assert done.stdout.split() == ["SystemExit"]
+
+
 def test_a_stream_may_replace_its_own_write_method():
     class OpensOnFirstWrite:
         def write(self, data):

@@ -88,7 +88,7 @@ def check_resume(
                 entries = (plan.manifest.entries[key] for key in plan.reads)
                 for source in (entry.source for entry in entries if entry.shape is None):
                     checkpoint.read_values([source])  # Only that shows what an item holds.
-            resized = checkpoint.differing.refusal(keys_read_after_resize(plan, checkpoint))
+            resized = checkpoint.differing.refusal(keys_read_on_other_world_size(plan, checkpoint))
         except (CheckpointError, pickle.UnpicklingError) as error:
             return ResumeReport(refusal=str(error))
         try:
@@ -160,7 +160,7 @@ def plan_load(
     return plan
 
 
-def keys_read_after_resize(plan: LoadPlan, checkpoint: Checkpoint) -> list[str]:
+def keys_read_on_other_world_size(plan: LoadPlan, checkpoint: Checkpoint) -> list[str]:
     """The saved keys that the plan reads, if another number of ranks saved differing values.
 
     The keys above them count too, because ranks compare a tuple or a list in a file as a whole.

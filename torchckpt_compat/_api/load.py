@@ -34,7 +34,7 @@ from .._tree.marks import Rank
 from .._tree.reachable import holds_sharded
 from .._tree.stateful import StateDicts
 from . import live
-from .check import keys_read_after_resize, plan_load
+from .check import keys_read_on_other_world_size, plan_load
 from .rename import Rename, read_values, with_renamed_keys
 from .whole import load_whole
 
@@ -232,7 +232,9 @@ class _Fill:
             cleanup.callback(plan.template.dismantle)
             plan.raise_if_refused(partial, "To keep the live values there, pass strict=False.")
             live.refuse_meta(plan.template)
-        checkpoint.differing.refuse_or_warn(keys_read_after_resize(plan, checkpoint), partial)
+        checkpoint.differing.refuse_or_warn(
+            keys_read_on_other_world_size(plan, checkpoint), partial
+        )
         return checkpoint.digest, list(plan.reads), ranks.note(plan)
 
     def _settle(self, results: list[Any]) -> list[Any]:

@@ -159,7 +159,7 @@ def _warn_of_objects(state: Any, target: Storage) -> None:
 
 
 def _suspects(state: Any) -> Iterator[str]:
-    """The flat keys that may hold an object. The state is flattened only if a format asks."""
+    """The flat keys that may hold an object. It is lazy, because only a folder needs them."""
     yield from (key for key, value in agreement.flat_items(state) if _may_be_refused(value))
 
 

@@ -183,7 +183,7 @@ class Comparison:
                     item.properties.dtype = dtype
 
     def _of_first_holders(self, keys: Iterable[str], by_rank: list[list[Any]]) -> list[list[Any]]:
-        """Removes these keys from the items or results of each rank that lacks the first value."""
+        """Keeps these keys in the items or results only of ranks with the lowest rank's value."""
         first = {key: set(next(iter(self.holders[key].values()))) for key in keys}
         return [
             [part for part in parts if rank in first.get(part.index.fqn, (rank,))]

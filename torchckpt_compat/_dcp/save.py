@@ -273,7 +273,7 @@ class SaveCall(Call):
             return write()
         self._threads[threading.current_thread()] = None
         try:
-            with self.freeze_for_this_thread():
+            with self.scope_for_worker():
                 write()
         except BaseException as error:
             self._threads[threading.current_thread()] = error

@@ -69,9 +69,10 @@ class Call:
         if self._scopes[0].settings[patch]:
             self._scopes.append(scopes.pin_for_all_threads(patch))
 
-    def freeze_for_this_thread(self) -> scopes.Scope:
-        """Gives a further thread that works for the call the patches that the call began with."""
-        return scopes.freeze_for_thread(**self._scopes[0].settings)
+    def scope_for_worker(self) -> scopes.Scope:
+        """A scope in which another thread has the patches that the call's own thread has now."""
+        now = state.for_thread(self._thread)
+        return scopes.freeze_for_thread(**{name: name in now for name in state.defaults})
 
     def run(self, work: Callable[[], T]) -> T:
         """Does the work as the running call, and then logs it."""

@@ -79,7 +79,7 @@ class Selection:
     def __init__(
         self, unpickler: OutlineUnpickler, outline: Any, wanted: StandIns | None, lazily: bool
     ) -> None:
-        """Sets `replaced` to stand-ins for the other globals, and `storages` to those to read."""
+        """Finds the globals that get a stand-in (`replaced`), and the `storages` to read."""
         everything, unbuilt = list(reachable(outline)), unbuilt_parts(outline)
         # Torch's functions for tensors fail on a stand-in, so unusual tensors are always built.
         tensors = [part for part in everything if type(part) is UnusualTensor]

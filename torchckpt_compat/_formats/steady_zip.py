@@ -12,6 +12,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterator
+from types import BuiltinMethodType
 from typing import IO, Any
 
 import torch
@@ -31,8 +32,8 @@ _CRC_IN_ENTRY, _CRC_AFTER_DATA = 16, 4
 
 def open_zip_on_stream(open_zip: Callable[[Any], Any], stream: Any) -> Any:
     """Torch's zip writer, guarded if `stream` is a stream that has no guard yet."""
-    is_stream = callable(getattr(stream, "write", None)) and not isinstance(stream, os.PathLike)
-    if type(stream) is SteadyStream or not is_stream:
+    is_path = isinstance(stream, (str, os.PathLike))
+    if is_path or type(stream) is SteadyStream or not callable(getattr(stream, "write", None)):
         return open_zip(stream)
     return _guarded_zip(open_zip, SteadyStream(stream))
 
@@ -64,8 +65,8 @@ class SteadyWriter:
     def write_record(self, name: str, data: Any, size: int) -> None:
         """Hands torch a copy of memory that may change, or notes that its checksum may be wrong."""
         # Torch 2.1 gives only an address, which does not show whether the memory is shared.
-        is_shared = data.is_shared() if type(data) is torch.UntypedStorage else type(data) is int
-        may_change = self._has_threads or is_shared
+        is_shared = type(data) is torch.UntypedStorage and data.is_shared()
+        may_change = self._has_threads or is_shared or type(data) is int
         live = live_memory(data, size) if may_change and saves_as_usual() else None
         if live is not None and size <= _LARGEST_COPY:
             if self._copy is None or self._copy.nbytes() < size:
@@ -112,6 +113,10 @@ class SteadyStream:
         self._crc: int | None = None  # Of the data that was just written.
         self._corrected: dict[str, int] = {}
         self.is_closing = False  # Set once all records are written.
+        # Python code would let a signal handler raise inside torch's writer, which then reports an
+        # error of its own. So a built-in `write` is called directly, until `expect`.
+        if isinstance(stream.write, BuiltinMethodType):
+            vars(self)["write"] = stream.write
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -119,9 +124,10 @@ class SteadyStream:
     def expect(self, name: str, size: int) -> None:
         """Notes that the next record is too large to copy, so its checksum may need correcting."""
         self._name, self._size = name, size
+        vars(self).pop("write", None)
 
     def write(self, data: memoryview) -> Any:
-        """Takes the expected record's checksum, and puts it after the data and in the directory."""
+        """Computes the expected record's checksum, and puts it after it and in the directory."""
         if len(data) == self._size:
             self._size, self._crc = -1, 0
             for done in range(0, len(data), _PIECE):

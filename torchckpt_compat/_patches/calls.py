@@ -63,14 +63,16 @@ def targets_up_to_2_2(module: str, function: str, step: Step) -> dict[str, Step]
     which is wrapped instead, so that torch's deprecation warning names the caller's line.
     """
 
-    def if_public(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+    def unless_private_exists(
+        wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs
+    ) -> Any:
         if hasattr(sys.modules[f"{DCP}.state_dict_saver"], "_save_state_dict"):
             return wrapped(*args, **kwargs)
         return step(wrapped, instance, args, kwargs)
 
     is_old = release_of(sys.modules["torch"].__version__) in Releases(before=(2, 3))
     targets = (f"{DCP}:{function}", f"{DCP}.{module}:{function}") if is_old else ()
-    return dict.fromkeys(targets, if_public)
+    return dict.fromkeys(targets, unless_private_exists)
 
 
 def saved_by_torch() -> bool:

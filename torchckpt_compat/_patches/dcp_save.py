@@ -66,8 +66,8 @@ def _write_item(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) 
     return write_with_checksum(write, args[at], is_plain_tensor)
 
 
-def _open_item(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
-    """Torch writes each item with `torch.save`. Its checksum must hold if the tensor changes."""
+def _open_zip(wrapped: Wrapped, instance: object, args: Args, kwargs: Kwargs) -> Any:
+    """Guards each `torch.save` to a stream against changing tensors, as DCP's items are such."""
     return open_zip_on_stream(wrapped, argument(args, kwargs, 0, "name_or_buffer"))
 
 
@@ -164,7 +164,7 @@ RECORDED_SAVE = Patch(
         **GUARDED_SAVE,
         f"{DCP}.filesystem:_write_item": _write_item,
         f"{DCP}._fsspec_filesystem:_write_item": _write_item,
-        "torch.serialization:_open_zipfile_writer": _open_item,
+        "torch.serialization:_open_zipfile_writer": _open_zip,
     },
 )
 

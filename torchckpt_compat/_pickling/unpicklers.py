@@ -206,9 +206,8 @@ def _simple_run(protocol: int) -> re.Pattern[bytes]:
         if op.proto <= protocol and not needs_check:
             size = op.arg.n if op.arg else 0
             by_size[size] = by_size.get(size, b"") + re.escape(bytes([code]))
-    choices = [
-        b"[%s]%s" % (by_size[size], b"." * size) for size in (1, 4, 2, 8)
-    ]  # Commonest first.
+    commonest_first = (1, 4, 2, 8)
+    choices = [b"[%s]%s" % (by_size[size], b"." * size) for size in commonest_first]
     lengths = b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(64))
     choices.append(b"[%s](?:%s)" % (by_size[pickletools.TAKEN_FROM_ARGUMENT1], lengths))
     bare = b"[%s]*" % by_size[0]  # Opcodes without an argument.

@@ -103,7 +103,7 @@ def with_own_rank_keys(state: Any, rank: Rank) -> Any:
 
 
 def _holds_per_rank(value: Any) -> bool:
-    """It looks at one level at a time, which is several times faster than `reachable`."""
+    """Whether there is a `PerRank` in it. A search by levels is much faster than `reachable`."""
     level = [value]
     seen: dict[int, Any] = {}
     while level and PerRank not in map(type, level):
