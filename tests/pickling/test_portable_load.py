@@ -86,6 +86,35 @@ def test_a_device_that_is_there_and_fails_is_not_replaced(monkeypatch):
         torch.load(io.BytesIO(data), weights_only=False)
 
 
+class Wrapping(torch.Tensor):
+    """Has no storage of its own, like a DTensor or a quantized weight."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *call, **options):
+        raise NotImplementedError
+
+
+def wrapper_on(device):
+    layout = (Wrapping, torch.float32, (2,), (1,), 0, torch.strided, torch.device(device), False)
+    return saved(Reduces(torch._utils._rebuild_wrapper_subclass, layout))
+
+
+@pytest.mark.parametrize("map_location", [None, "cpu", "meta"])
+def test_a_wrapper_subclass_loads_as_on_stock_torch(map_location):
+    def load():
+        tensor = torch.load(wrapper_on("cpu"), map_location, weights_only=False)
+        return type(tensor), tensor.device
+
+    assert load() == compat.unpatched()(load)()
+
+
+@needs_no_gpu
+@pytest.mark.skipif(TORCH < (2, 4), reason="torch has no hook for these tensors")
+def test_a_wrapper_subclass_of_a_missing_device_goes_to_the_cpu():
+    assert torch.load(wrapper_on("cuda:0"), weights_only=False).device.type == "cpu"
+    assert torch.load(wrapper_on("cuda:0"), "meta", weights_only=False).device.type == "meta"
+
+
 @needs_no_gpu
 @pytest.mark.skipif(TORCH < (2, 6), reason="torch has no hook for these tensors")
 def test_a_tensor_that_names_its_device_itself():

@@ -84,8 +84,10 @@ def _innermost(module: ModuleType, function: str) -> FrameType | None:
 
 
 def has_map_location() -> bool:
-    """Whether the running load has one, as far as tensor subclasses are told, which is from 2.5."""
-    return torch.serialization._serialization_tls.map_location is not None
+    """Whether the running load has one, as far as tensor subclasses are told, which is from 2.4."""
+    in_2_4 = getattr(torch._utils, "_thread_local_state", None)
+    load_state = getattr(torch.serialization, "_serialization_tls", in_2_4)
+    return getattr(load_state, "map_location", None) is not None
 
 
 def is_faking_tensors() -> bool:
