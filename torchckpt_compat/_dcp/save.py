@@ -175,21 +175,21 @@ class SaveCall(Call):
 
     def _prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         """Opens the commit, and adds each rank's instructions to its plan."""
-        plans, holders = self.writer.prepare_global_plan(plans), self._comparison.holders
+        plans, comparison = self.writer.prepare_global_plan(plans), self._comparison
         prefixes: list[Any] = [getattr(plan.storage_data, "prefix", None) for plan in plans]
         self._may_publish = all(type(prefix) is str for prefix in prefixes)
-        if holders and not self._may_publish:
+        if comparison.holders and not self._may_publish:
             warn(
-                f"Ranks hold different values under {listing(list(holders))}, and this "
+                f"Ranks hold different values under {listing(list(comparison.holders))}, and this "
                 "writer's format has room for only one rank's."
             )
-            self._comparison.keep_one_value()
+            comparison.keep_one_value()
         instructions = [_WriteInstructions()] * len(plans)
         if not (self._may_publish and all(map(_USUAL_PREFIX.fullmatch, prefixes))):
             self._step_aside("the writer names its shards in a way of its own")
         elif self._is_atomic:
             instructions = self._begin_commit(plans, prefixes)
-        differing, to_write = list(self._comparison.holders), self._comparison.keys_to_write()
+        differing, to_write = list(comparison.holders), comparison.keys_to_write()
         messages = (
             tuple(given._replace(differing=differing, to_write=to_write[rank]))
             for rank, given in enumerate(instructions)

@@ -71,8 +71,7 @@ class Call:
 
     def scope_for_worker(self) -> scopes.Scope:
         """A scope in which another thread has the patches that the call's own thread has now."""
-        now = state.for_thread(self._thread)
-        return scopes.freeze_for_thread(**{name: name in now for name in state.defaults})
+        return scopes.freeze_for_thread(self._thread)
 
     def run(self, work: Callable[[], T]) -> T:
         """Does the work as the running call, and then logs it."""

@@ -120,9 +120,9 @@ def unpatched(*names: str) -> Block:
     return Block(_settings(names, is_on=False))
 
 
-def freeze_for_thread(**changes: bool) -> Scope:
-    """Keeps this thread's patches as they are now, apart from `changes`."""
-    now = state.for_thread(get_ident())
+def freeze_for_thread(like_thread: int | None = None, /, **changes: bool) -> Scope:
+    """Keeps this thread's patches as they are now, here or in `like_thread`, but for `changes`."""
+    now = state.for_thread(like_thread or get_ident())
     return Scope(state.FROZEN, {name: name in now for name in state.defaults} | changes)
 
 
